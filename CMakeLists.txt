@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.22)
+project(mbridge VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MBRIDGE_TESTS "Build the tests" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+include(third_party/dependencies.cmake)
+include(core/targets.cmake)
+
+if(MBRIDGE_TESTS)
+  enable_testing()
+endif()
+
+add_subdirectory(core)
+add_subdirectory(apps/mbridge)
+if(MBRIDGE_TESTS)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,93 @@
+#include "apps/mbridge/command.hpp"
+
+#include <CLI/CLI.hpp>
+
+#include "core/base/error.hpp"
+#include "core/base/log.hpp"
+#include "core/base/module.hpp"
+
+namespace mbridge::app {
+
+Command Command::add(const std::string& name, const std::string& summary) {
+  CLI::App* command = app_->add_subcommand(name, summary);
+  command->add_flag_callback(
+      "-v,--verbose", [] { log::set_threshold(log::Level::debug); }, "Log more detail");
+  return Command(*command);
+}
+
+Command& Command::required(const std::string& name, std::string& value, const std::string& help) {
+  const auto not_empty = [](const std::string& text) { return text.empty() ? "is empty" : ""; };
+  app_->add_option(name, value, help)->required()->check(not_empty);
+  return *this;
+}
+
+Command& Command::option(const std::string& name, std::string& value, const std::string& help) {
+  app_->add_option(name, value, help);
+  return *this;
+}
+
+Command& Command::option(const std::string& name, std::vector<std::string>& values, const std::string& help) {
+  app_->add_option(name, values, help)->allow_extra_args(false);
+  return *this;
+}
+
+Command& Command::number(const std::string& name, int64_t& value, int64_t least, int64_t most,
+                         const std::string& help) {
+  // CLI11 alone would read 0000020, as iteration folders spell it, in octal.
+  const auto decimal = [](std::string text) {
+    while (text.size() > 1 && text.front() == '0') text.erase(0, 1);
+    return text;
+  };
+  app_->add_option(name, value, help)->transform(decimal)->check(CLI::Range(least, most).description(""));
+  return *this;
+}
+
+Command& Command::bytes(const std::string& name, uint64_t& value, const std::string& help) {
+  app_->add_option(name, value, help)
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
+  return *this;
+}
+
+Command& Command::choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
+                         const std::string& help) {
+  app_->add_option(name, value, help)->check(CLI::IsMember(choices));
+  return *this;
+}
+
+Command& Command::flag(const std::string& name, bool& value, const std::string& help) {
+  app_->add_flag(name, value, help);
+  return *this;
+}
+
+Command& Command::examples(const std::string& text) {
+  app_->footer("Examples:\n" + text);
+  return *this;
+}
+
+void Command::run(std::function<int()> action) {
+  app_->callback([action = std::move(action)] {
+    if (const int status = action()) throw CLI::RuntimeError(status);
+  });
+}
+
+int run_program(int argc, char** argv, const std::function<void(Command&)>& define) {
+  CLI::App app("Moves large models between Hugging Face and Megatron.", "mbridge");
+  app.set_version_flag("--version", fmt::format("mbridge {}", version()));
+  app.require_subcommand(1);
+  Command program(app);
+  define(program);
+  try {
+    app.parse(argc, argv);
+    return 0;
+  } catch (const CLI::RuntimeError& status) {
+    return status.get_exit_code();
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  } catch (const std::exception& error) {
+    log::write(log::Level::error, error.what());
+    return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
+  }
+}
+
+}  // namespace mbridge::app
