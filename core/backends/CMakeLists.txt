@@ -1,0 +1,1 @@
+add_library(mbridge_selftest INTERFACE)
