@@ -171,6 +171,8 @@ void Client::refuse(const http::Response& response, const std::string& subject, 
   std::string advice;
   if (!response.failure.empty()) {
     advice = " Check the network, the proxy variables and HF_ENDPOINT.";
+  } else if (response.elsewhere) {
+    advice = " The hub sent the request on to that server, which gets no token. Does a firewall or proxy block it?";
   } else if (code == "GatedRepo") {
     advice = fmt::format(" The model is gated: ask for access on its page. {}", token_advice);
   } else if (code != "EntryNotFound" && (response.status == 401 || response.status == 403 || response.status == 404)) {

@@ -91,8 +91,6 @@ class Resolution {
   Listing listing_of(const Client& client, const std::string& commit) const {
     if (auto recorded = cache_.read_listing(commit)) return std::move(*recorded);
     Listing listing = client.list_files(commit);
-    // Checked before anything is recorded: huggingface_hub reports a model's folder with no snapshot as corrupt.
-    check_is_model(listing);
     cache_.write_listing(commit, listing);
     return listing;
   }

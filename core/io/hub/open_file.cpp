@@ -48,6 +48,7 @@ bool OpenFile::try_lock() {
     if (errno != EWOULDBLOCK) fail_errno("cannot lock {}", path_.string());
     return false;
   }
+  fchmod(descriptor_, 0664);  // so that the group of a shared cache can lock it too; only its owner succeeds
   // Some versions of Python's filelock delete the file as they release it.
   struct stat status {};
   return fstat(descriptor_, &status) == 0 && status.st_nlink > 0;

@@ -176,8 +176,8 @@ MBRIDGE_EXPORT void mbridge_http_get(const Get& request, Response& response) {
     }
     if (!response.failure.empty()) return;
     encrypted = origin->scheme == "https";
-    response = {.host = origin->host};
-    url = Exchange(request, response).run(*url, !request.token.empty() && origin == trusted);
+    response = {.host = origin->host, .elsewhere = origin != trusted};
+    url = Exchange(request, response).run(*url, !request.token.empty() && !response.elsewhere);
   }
 }
 

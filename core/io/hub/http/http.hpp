@@ -15,6 +15,7 @@ struct Response {
   long status = 0;
   std::map<std::string, std::string> headers;  // names in lower case
   std::string host;                            // the last one asked. Whole URLs hold signatures, so none is reported.
+  bool elsewhere = false;                      // whether that host is outside the token's origin
   std::string failure;                         // why the exchange broke off; empty if it did not
   bool transient = false;                      // whether that failure may pass
 
