@@ -1,2 +1,5 @@
 add_subdirectory(base)
+add_subdirectory(io)
+add_subdirectory(precision)
+add_subdirectory(formats)
 add_subdirectory(backends)

@@ -1,0 +1,33 @@
+#include "core/base/interrupt.hpp"
+
+#include <atomic>
+
+namespace mbridge {
+namespace {
+
+std::atomic<bool> requested = false;
+
+void take_over(int signal, struct sigaction& previous) {
+  struct sigaction action {};
+  action.sa_handler = [](int) { requested = true; };
+  action.sa_flags = SA_RESTART | SA_RESETHAND;
+  sigaction(signal, &action, &previous);
+}
+
+}  // namespace
+
+InterruptScope::InterruptScope() {
+  take_over(SIGINT, previous_interrupt_);
+  take_over(SIGTERM, previous_terminate_);
+}
+
+InterruptScope::~InterruptScope() {
+  sigaction(SIGINT, &previous_interrupt_, nullptr);
+  sigaction(SIGTERM, &previous_terminate_, nullptr);
+}
+
+void throw_if_interrupted() {
+  if (requested) throw Interrupted();
+}
+
+}  // namespace mbridge

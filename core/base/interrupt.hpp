@@ -1,0 +1,28 @@
+#pragma once
+
+#include <csignal>
+
+#include "core/base/error.hpp"
+
+namespace mbridge {
+
+struct Interrupted : Error {
+  Interrupted() : Error("interrupted") {}
+};
+
+// While one exists, SIGINT and SIGTERM ask the job to stop at its next check. A second signal ends the process.
+class InterruptScope {
+ public:
+  InterruptScope();
+  ~InterruptScope();
+  InterruptScope(const InterruptScope&) = delete;
+  InterruptScope& operator=(const InterruptScope&) = delete;
+
+ private:
+  struct sigaction previous_interrupt_ {};
+  struct sigaction previous_terminate_ {};
+};
+
+void throw_if_interrupted();
+
+}  // namespace mbridge

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/formats/torch_dist_index.hpp"
+
+namespace mbridge::torch_dist {
+
+constexpr const char* kIndexFile = ".metadata";
+constexpr const char* kMarkerFile = "metadata.json";  // written last
+
+// One iteration of a `torch_dist` checkpoint, as global tensors under their stored keys.
+// Optimizer state is never read, and files that hold nothing else need not exist.
+class Reader final : public StoredSource {
+ public:
+  explicit Reader(const Path& folder);
+
+  const std::deque<Index::Object>& objects() const { return objects_; }
+  std::string read_object(const Index::Object& object) const;  // its `torch.save` archive
+  uint64_t optimizer_bytes() const { return optimizer_bytes_; }
+
+ private:
+  StoredArray locate(size_t tensor, const Chunk& chunk, const Bytes& file) const override;
+
+  std::deque<Index::Object> objects_;
+  uint64_t optimizer_bytes_ = 0;
+};
+
+}  // namespace mbridge::torch_dist
