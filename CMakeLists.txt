@@ -23,6 +23,8 @@ if(MBRIDGE_TESTS)
   enable_testing()
 endif()
 
+add_subdirectory(sdk)
+add_subdirectory(plugins)
 add_subdirectory(core)
 add_subdirectory(apps/mbridge)
 if(MBRIDGE_TESTS)

@@ -1,10 +1,19 @@
 #include "apps/mbridge/command.hpp"
 
 namespace mbridge::app {
+void add_import(Command& program);
+void add_export(Command& program);
+void add_strip(Command& program);
+void add_verify(Command& program);
+void add_inspect(Command& program);
+void add_plugins(Command& program);
 void add_selftest(Command& program);
 }  // namespace mbridge::app
 
 int main(int argc, char** argv) {
   using namespace mbridge::app;
-  return run_program(argc, argv, [](Command& program) { add_selftest(program); });
+  return run_program(argc, argv, [](Command& program) {
+    for (const auto add : {add_import, add_export, add_strip, add_verify, add_inspect, add_plugins, add_selftest})
+      add(program);
+  });
 }

@@ -31,4 +31,8 @@ void write(Level level, std::string_view message) {
 
 void set_threshold(Level level) { logger().set_level(translate(level)); }
 
+void quiet_unless_verbose() {
+  if (!logger().should_log(spdlog::level::debug)) set_threshold(Level::error);
+}
+
 }  // namespace mbridge::log

@@ -12,6 +12,7 @@ enum class Level { debug, info, warning, error };
 
 void write(Level level, std::string_view message);
 void set_threshold(Level level);
+void quiet_unless_verbose();  // for all ranks but one
 
 template <class... Args>
 void debug(fmt::format_string<Args...> format, Args&&... args) {

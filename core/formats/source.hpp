@@ -38,6 +38,7 @@ class Source {
 
  protected:
   size_t add_tensor(TensorInfo info);
+  void set_dtype(size_t tensor, DType dtype) { tensors_[tensor].dtype = dtype; }
 
  private:
   std::deque<TensorInfo> tensors_;

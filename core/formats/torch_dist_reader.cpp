@@ -28,11 +28,16 @@ Reader::Reader(const Path& folder) {
   optimizer_bytes_ = index.optimizer_bytes;
 }
 
-std::string Reader::read_object(const Index::Object& object) const {
+void Reader::require_whole(const Index::Object& object) const {
   const auto file = files_.open(object.file);
+  file->require_range(object.offset, object.length);
   if (object.length > kMaxTextFile)
     fail("{} holds the object {}, which is past the limit of 256 MiB", file->name(), object.key);
-  return file->read_string(object.offset, object.length);
+}
+
+std::string Reader::read_object(const Index::Object& object) const {
+  require_whole(object);
+  return files_.open(object.file)->read_string(object.offset, object.length);
 }
 
 StoredArray Reader::locate(size_t tensor, const Chunk& chunk, const Bytes& file) const {

@@ -15,6 +15,7 @@ class Reader final : public StoredSource {
 
   const std::deque<Index::Object>& objects() const { return objects_; }
   std::string read_object(const Index::Object& object) const;  // its `torch.save` archive
+  void require_whole(const Index::Object& object) const;
   uint64_t optimizer_bytes() const { return optimizer_bytes_; }
 
  private:

@@ -112,7 +112,7 @@ Writer::Image& Writer::image_with_room(uint64_t bytes) {
   if (images_.empty() || images_.back()->size + bytes > kLargestFile) {
     index_.files.push_back(fmt::format("__{}_0.distcp", images_.size()));
     images_.push_back(std::make_unique<Image>(source_));
-    images_.back()->name = folder_ + "/" + index_.files.back();
+    images_.back()->name = folder_ + index_.files.back();
   }
   return static_cast<Image&>(*images_.back());
 }

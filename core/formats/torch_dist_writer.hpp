@@ -5,7 +5,7 @@
 
 namespace mbridge::torch_dist {
 
-// Lays out the `.distcp` files of one iteration. The source must outlive the images.
+// Lays out the `.distcp` files of one iteration, whose folder ends in a slash. The source must outlive the images.
 class Writer {
  public:
   Writer(const Source& source, std::string folder) : source_(source), folder_(std::move(folder)) {}

@@ -25,9 +25,9 @@ ImageWriter::ImageWriter(Path folder, const FileImages& images, int threads)
   for (int thread = 0; thread < threads; ++thread) buffers_.emplace_back(buffer_bytes);
 }
 
-void ImageWriter::create_files() const {
-  for (const auto& image : images_) {
-    const Path path = folder_ / image->name;
+void create_files(const Path& folder, const FileImages& images) {
+  for (const auto& image : images) {
+    const Path path = folder / image->name;
     std::filesystem::create_directories(path.parent_path());
     const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
     if (!file || ftruncate(file.get(), static_cast<off_t>(image->size)) != 0)

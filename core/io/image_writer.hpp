@@ -8,14 +8,14 @@
 
 namespace mbridge {
 
+// Gives every file its final size, and keeps what is in it. One process does this before any writes.
+void create_files(const Path& folder, const FileImages& images);
+
 // Writes images at the disk's speed in fixed memory. Each thread fills an aligned window and writes it straight to
 // the device, so several requests are in flight while others are being filled.
 class ImageWriter {
  public:
   ImageWriter(Path folder, const FileImages& images, int threads);
-
-  // Gives every file its final size, and keeps what is in it. One process does this before any writes.
-  void create_files() const;
 
   // Returns once the spans are on the disk.
   void write(const std::vector<Span>& spans, Progress& progress);

@@ -61,7 +61,18 @@ void Staging::check_destination(bool overwrite, const std::vector<Path>& inputs)
 uint64_t Staging::free_bytes() const {
   Path existing = root_.parent_path();
   while (!fs::exists(existing)) existing = existing.parent_path();
-  return fs::space(existing).available;
+  // Some network and FUSE file systems report no sizes at all.
+  const fs::space_info space = fs::space(existing);
+  return space.capacity == 0 ? UINT64_MAX : space.available;
+}
+
+uint64_t Staging::bytes_held() const {
+  uint64_t bytes = 0;
+  for (const auto& entry : fs::recursive_directory_iterator(output())) {
+    struct stat status {};
+    if (stat(entry.path().c_str(), &status) == 0) bytes += status.st_blocks * 512;
+  }
+  return bytes;
 }
 
 void Staging::lock() {

@@ -25,6 +25,7 @@ class Staging {
   // Refuses a destination that is occupied, cannot be renamed into place, or holds one of the inputs.
   void check_destination(bool overwrite, const std::vector<Path>& inputs) const;
   uint64_t free_bytes() const;
+  uint64_t bytes_held() const;  // by the output so far
 
   // Takes the lock and clears away other jobs' remains. One process does this; all may then use the journal.
   void claim();

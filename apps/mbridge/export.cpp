@@ -1,0 +1,96 @@
+#include "apps/mbridge/job.hpp"
+#include "core/bridge/watch.hpp"
+
+namespace mbridge::app {
+namespace {
+
+struct Flags : ConversionFlags {
+  std::string reference;
+  std::string tokenizer;
+  std::string expert_layout;
+  uint64_t max_shard_bytes = ConversionOptions().max_shard_bytes;
+  bool watch = false;
+  int64_t watch_interval_ms = WatchOptions().interval_ms;
+};
+
+class Export {
+ public:
+  explicit Export(const Flags& flags)
+      : flags_(flags),
+        registry_(flags.common.plugin_paths),
+        model_options_(flags.model.options()),
+        options_(flags.options()) {
+    if (!flags.reference.empty()) {
+      model_options_.reference = open_checkpoint(flags.common.other_location(flags.reference, Need::side_files));
+      options_.recorded["hf_model"] = flags.reference;
+      if (const std::string& commit = model_options_.reference->commit; !commit.empty())
+        options_.recorded["hf_revision"] = commit;
+    }
+    if (!flags.tokenizer.empty()) {
+      model_options_.tokenizer = locate({.name = flags.tokenizer, .need = Need::side_files}).folder;
+      options_.recorded["tokenizer"] = flags.tokenizer;
+    }
+    if (!flags.expert_layout.empty()) {
+      model_options_.fused_experts = flags.expert_layout == "fused";
+      options_.recorded["expert_layout"] = flags.expert_layout;
+    }
+    options_.recorded["max_shard_size"] = options_.max_shard_bytes = flags.max_shard_bytes;
+  }
+
+  void run(std::optional<int64_t> iteration, const Path& destination, Team& team) {
+    const auto start = std::chrono::steady_clock::now();
+    Location location = flags_.common.other_location(flags_.source, flags_.output.need());
+    location.iteration = iteration;
+    location.prefers_megatron = true;
+    if (!flags_.reference.empty()) location.revision.clear();
+    const Model model = open_model(open_checkpoint(location), model_options_, registry_);
+    require_divisible(model, flags_.sizes);
+    options_.output.destination = destination;
+    write_and_report(plan_export(model, options_), options_.output, team,
+                     {model.checkpoint, model.architecture, start, flags_.common.json, flags_.watch});
+  }
+
+ private:
+  const Flags& flags_;
+  Registry registry_;
+  ModelOptions model_options_;
+  ConversionOptions options_;
+};
+
+int run(const Flags& flags, Team& team) {
+  if (flags.watch && (team.size() > 1 || flags.output.dry_run || flags.output.overwrite)) {
+    throw UsageError("--watch runs as one process, and takes neither --dry-run nor --overwrite");
+  }
+  Export job(flags);
+  const std::optional<int64_t> iteration = flags.common.location("", Need::weights).iteration;
+  if (!flags.watch) {
+    job.run(iteration, flags.output.destination, team);
+    return 0;
+  }
+  const WatchOptions watch{flags.source, flags.output.destination, iteration.value_or(0), flags.watch_interval_ms};
+  return watch_run(watch, [&](int64_t number, const Path& destination) { job.run(number, destination, team); }) ? 0 : 1;
+}
+
+}  // namespace
+
+void add_export(Command& program) {
+  const auto flags = std::make_shared<Flags>();
+  Command command = program.add("export", "Convert a Megatron checkpoint to a Hugging Face model");
+  command.required("--megatron-path", flags->source, "A run folder or one iteration")
+      .required("--hf-path", flags->output.destination, "The model to write")
+      .option("--hf-model", flags->reference, "Take the config and tokenizer from this folder or hub id")
+      .option("--tokenizer", flags->tokenizer, "Attach the tokenizer of this folder or hub id")
+      .bytes("--max-shard-size", flags->max_shard_bytes, "Of each safetensors file (default 5GB)")
+      .choice("--expert-layout", flags->expert_layout, {"per-expert", "fused"},
+              "Default: as imported, or as the family publishes")
+      .flag("--watch", flags->watch, "Export each whole iteration, from --iteration on, into a folder of its own")
+      .number("--watch-interval", flags->watch_interval_ms, 1, INT32_MAX,
+              "Milliseconds between looks at the run (default 2000)")
+      .examples(
+          "  mbridge export --megatron-path run --hf-path model --tokenizer Qwen/Qwen3-0.6B\n"
+          "  mbridge export --megatron-path run --hf-path exports --watch");
+  flags->add_to(command);
+  command.run([flags] { return run_as_team([&](Team& team) { return run(*flags, team); }); });
+}
+
+}  // namespace mbridge::app

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "apps/mbridge/command.hpp"
+#include "core/bridge/conversion.hpp"
+#include "core/bridge/parallel_sizes.hpp"
+
+// The flags that several commands share, and what they mean to the core.
+namespace mbridge::app {
+
+struct CommonFlags {
+  bool json = false;
+  bool no_progress = false;
+  int64_t threads = kDefaultThreads;
+  int64_t iteration = -1;
+  std::string revision;
+  std::vector<std::string> plugin_paths;
+
+  void add_to(Command& command);
+  Location location(const std::string& name, Need need) const;        // for the model that the job reads
+  Location other_location(const std::string& name, Need need) const;  // takes no iteration
+};
+
+struct ModelFlags {
+  std::vector<std::string> settings;
+  std::string model_type;
+  bool drop_mtp = false;
+
+  void add_to(Command& command);
+  ModelOptions options() const { return {.settings = settings, .model_type = model_type, .drop_mtp = drop_mtp}; }
+};
+
+struct OutputFlags {
+  std::string destination;
+  bool overwrite = false;
+  bool dry_run = false;
+  bool verify = false;
+
+  void add_to(Command& command);
+  ConversionOptions options(const CommonFlags& common) const;
+  Need need() const { return dry_run ? Need::headers : Need::weights; }
+};
+
+// Those of import and export.
+struct ConversionFlags {
+  CommonFlags common;
+  ModelFlags model;
+  OutputFlags output;
+  std::string source;
+  std::string dtype;
+  ParallelSizes sizes;
+
+  void add_to(Command& command);
+  ConversionOptions options() const;
+};
+
+}  // namespace mbridge::app

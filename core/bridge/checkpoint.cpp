@@ -1,0 +1,136 @@
+#include "core/bridge/checkpoint.hpp"
+
+#include "core/base/log.hpp"
+#include "core/bridge/common_state.hpp"
+#include "core/bridge/provenance.hpp"
+#include "core/bridge/rank_files.hpp"
+#include "core/bridge/run_config.hpp"
+#include "core/bridge/saved_arguments.hpp"
+#include "core/bridge/side_files.hpp"
+#include "core/formats/hf_weights.hpp"
+#include "core/formats/run_folder.hpp"
+#include "core/formats/torch_dist_reader.hpp"
+#include "core/io/hub/hub.hpp"
+#include "core/io/progress.hpp"
+
+namespace mbridge {
+namespace fs = std::filesystem;
+namespace {
+
+hub::Snapshot fetch(const Location& location, std::shared_ptr<void>& scratch) {
+  Progress progress("download", 0, location.show_progress);
+  const hub::Request request{location.name, location.revision, location.need != Need::side_files,
+                             [&](uint64_t done, uint64_t total) { progress.reach(done, total); }};
+  if (location.need != Need::headers) return hub::resolve(request);
+  std::string folder = (fs::temp_directory_path() / "mbridge-XXXXXX").string();
+  if (mkdtemp(folder.data()) == nullptr) fail_errno("cannot create {}", folder);
+  scratch = std::shared_ptr<void>(nullptr, [folder](void*) {
+    std::error_code ignored;
+    fs::remove_all(folder, ignored);
+  });
+  return hub::resolve_headers(request, folder);
+}
+
+void open_hf(Checkpoint& checkpoint, Need need) {
+  const std::string folder = checkpoint.folder.string();
+  if (!fs::exists(checkpoint.folder / kConfigFile)) {
+    if (fs::exists(checkpoint.folder / "adapter_config.json")) fail("{} is a PEFT adapter, not a model", folder);
+    fail("{} has no {}, and no Megatron iteration either. Is it the model's own folder?", folder, kConfigFile);
+  }
+  checkpoint.hf_folder = checkpoint.folder;
+  try {
+    HfWeights weights = open_hf_weights(checkpoint.folder);
+    if (!weights.source)
+      fail("{} has no weights: neither model.safetensors, pytorch_model.bin, nor an index of shards", folder);
+    checkpoint.stored = std::move(weights.source);
+    checkpoint.format = weights.format;
+  } catch (const Error& error) {
+    if (need != Need::side_files) throw;
+    log::debug("only the config and side files of {} are used: {}", folder, error.what());
+  }
+}
+
+SavedSettings read_saved_settings(const Path& folder, const torch_dist::Reader& reader) {
+  if (fs::exists(folder / kRunConfigFile)) return read_run_config(folder / kRunConfigFile);
+  const std::string origin = "the arguments saved in " + folder.string();
+  if (fs::exists(folder / kCommonFile))
+    return settings_from_arguments(read_saved_arguments(InputFile(folder / kCommonFile)), origin);
+  for (const torch_dist::Index::Object& object : reader.objects()) {
+    if (!object.key.starts_with("common_state/")) continue;
+    const std::string archive = reader.read_object(object);
+    return settings_from_arguments(
+        read_saved_arguments(MemoryBytes(archive, reader.files().path(object.file).string())), origin);
+  }
+  return {.origin = origin};
+}
+
+void open_megatron(Checkpoint& checkpoint, std::optional<int64_t> number) {
+  const Iteration iteration = find_iteration(checkpoint.folder, number);
+  checkpoint.folder = iteration.folder;
+  checkpoint.iteration = iteration.number;
+  if (iteration.format == Iteration::Format::per_rank) {
+    RankFiles files = open_rank_files(iteration.folder);
+    checkpoint.format = "mp_rank";
+    checkpoint.stored = std::move(files.stored);
+    checkpoint.saved = std::move(files.saved);
+  } else {
+    const auto reader = std::make_shared<torch_dist::Reader>(iteration.folder);
+    checkpoint.format = "torch_dist";
+    checkpoint.stored = reader;
+    checkpoint.saved = read_saved_settings(iteration.folder, *reader);
+  }
+  const Path carried = iteration.folder / kCarriedFolder;
+  if (!fs::exists(carried / kConfigFile)) return;
+  if (!lies_under(carried, iteration.folder)) fail("{} is a link that leads out of the checkpoint", carried.string());
+  checkpoint.hf_folder = carried;
+}
+
+}  // namespace
+
+Checkpoint locate(const Location& location) {
+  Checkpoint checkpoint{.name = location.name, .folder = location.name};
+  if (fs::is_directory(checkpoint.folder)) {
+    if (!location.revision.empty())
+      log::warning("{} is a local folder, so --hf-revision does not apply to it", location.name);
+    return checkpoint;
+  }
+  if (fs::exists(checkpoint.folder)) fail("{} is a file. Name the folder that holds the checkpoint.", location.name);
+  if (!hub::is_model_id(location.name)) fail("{} does not exist", location.name);
+  try {
+    hub::Snapshot snapshot = fetch(location, checkpoint.scratch);
+    checkpoint.folder = std::move(snapshot.folder);
+    checkpoint.commit = std::move(snapshot.commit);
+  } catch (const Error& error) {
+    fail("there is no folder {}, and it cannot be had from the hub: {}", location.name, error.what());
+  }
+  return checkpoint;
+}
+
+Checkpoint open_checkpoint(const Location& location) {
+  Checkpoint checkpoint = locate(location);
+  // Trainers may save both formats side by side, or a config beside their iterations.
+  const bool has_hf_weights =
+      fs::exists(checkpoint.folder / "model.safetensors") || fs::exists(checkpoint.folder / kSafetensorsIndex);
+  const bool wants_hf = !location.iteration && fs::exists(checkpoint.folder / kConfigFile) &&
+                        (has_hf_weights || location.need == Need::side_files);
+  checkpoint.is_megatron = !(wants_hf && !location.prefers_megatron) && is_megatron_checkpoint(checkpoint.folder);
+  if (checkpoint.is_megatron) {
+    open_megatron(checkpoint, location.iteration);
+  } else {
+    if (location.iteration)
+      fail("{} has no iteration {}: it is not a Megatron run", location.name, *location.iteration);
+    open_hf(checkpoint, location.need);
+  }
+  checkpoint.provenance = read_provenance(checkpoint.folder);
+  return checkpoint;
+}
+
+DType main_dtype(const Source& source) {
+  std::map<DType, int64_t> elements;
+  for (const TensorInfo& tensor : source.tensors()) elements[tensor.dtype] += element_count(tensor.shape);
+  const auto most = std::max_element(elements.begin(), elements.end(),
+                                     [](const auto& a, const auto& b) { return a.second < b.second; });
+  return most == elements.end() ? DType::bf16 : most->first;
+}
+
+}  // namespace mbridge

@@ -1,0 +1,62 @@
+#include "core/bridge/conversion.hpp"
+
+#include "core/base/log.hpp"
+#include "core/base/text.hpp"
+#include "core/bridge/comparison.hpp"
+#include "core/io/crc.hpp"
+
+namespace mbridge {
+
+Output plan_model_output(const std::string& verb, const Model& model, std::shared_ptr<const Source> source,
+                         const ConversionOptions& options) {
+  Output output{.verb = verb, .source = std::move(source), .inputs = {model.checkpoint.folder}};
+  if (model.was_read()) output.inputs.emplace_back(model.origin);
+  for (const SideFile& file : model.side_files) output.inputs.push_back(file.copied_from);
+  for (uint32_t file = 0; file < model.checkpoint.stored->files().count(); ++file) {
+    const Path& path = model.checkpoint.stored->files().path(file);
+    if (std::filesystem::is_symlink(path)) output.inputs.push_back(path);
+  }
+  output.identity = fingerprint(read_text(model.architecture->plugin_file)) + show(model.description.forms);
+  output.check_source = [&model, threads = options.output.threads] {
+    const Source& stored = *model.checkpoint.stored;
+    for (const auto& [copy, original] : model.stored_copies) {
+      if (compare_pairs(stored, stored, {{copy, original}}, {.threads = threads}).differences.empty()) continue;
+      fail(
+          "{} differs from {} in {}, but the config makes them one tensor in Megatron, so one would be lost. Untie "
+          "them in the config, or remove the stale one.",
+          stored.tensor(copy).name, stored.tensor(original).name, model.checkpoint.name);
+    }
+  };
+  return output;
+}
+
+void require_same_tensors(const Source& planned, const Source& written, const OutputOptions& options) {
+  const Comparison result =
+      compare_sources(planned, written, {options.threads, options.show_progress, /*in_second_dtype=*/true});
+  std::vector<std::string> lines;
+  for (const TensorDifference& difference : result.differences) lines.push_back(difference.describe());
+  if (!lines.empty()) fail("the output does not hold what was to be written: {}", list_some(lines));
+  log::info(
+      "read back {} tensors, all as planned. This shows that the bytes arrived, not that the plugin's mapping is "
+      "right.",
+      result.tensors);
+}
+
+DType cast_dtype(DType natural, std::optional<DType> wanted, uint32_t parameter_flags) {
+  if (!wanted || wanted == natural) return natural;
+  return (parameter_flags & MB_NEVER_NARROW) != 0 ? DType::f32 : *wanted;
+}
+
+std::string config_text(const Model& model, DType dtype) {
+  ModelConfig config = model;
+  // A config that came with weights of this dtype stays as it is, whatever it says.
+  if (model.hf_layout.dtype == dtype && model.origin == (model.checkpoint.hf_folder / kConfigFile).string())
+    return config.text();
+  const bool inferred = !config.was_read();
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (inferred || config.hf.contains(key)) config.hf[key] = name_of(dtype);
+  }
+  return config.text();
+}
+
+}  // namespace mbridge

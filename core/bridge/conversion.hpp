@@ -1,0 +1,35 @@
+#pragma once
+
+#include "core/bridge/model.hpp"
+#include "core/bridge/output.hpp"
+
+// The plans of the jobs that write a checkpoint. What they are given must outlive them.
+namespace mbridge {
+
+struct ConversionOptions {
+  std::optional<DType> dtype;  // otherwise each tensor keeps its own
+  uint64_t max_shard_bytes = 5'000'000'000;
+  Json recorded = Json::object();  // the user's options, for the provenance
+  OutputOptions output;
+};
+
+Output plan_import(const Model& model, const ConversionOptions& options);
+Output plan_export(const Model& model, const ConversionOptions& options);
+
+// A `torch_dist` checkpoint without its optimizer state. It needs no plugin.
+Output plan_strip(const Checkpoint& checkpoint, const ConversionOptions& options);
+
+// What import and export have in common.
+Output plan_model_output(const std::string& verb, const Model& model, std::shared_ptr<const Source> source,
+                         const ConversionOptions& options);
+
+// Fails unless the written tensors are the planned ones.
+void require_same_tensors(const Source& planned, const Source& written, const OutputOptions& options);
+
+// A cast may widen a tensor whose precision matters, but never narrows one.
+DType cast_dtype(DType natural, std::optional<DType> wanted, uint32_t parameter_flags);
+
+// The config's text, with its dtype brought up to date if the weights' has changed.
+std::string config_text(const Model& model, DType dtype);
+
+}  // namespace mbridge

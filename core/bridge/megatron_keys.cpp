@@ -1,0 +1,164 @@
+#include "core/bridge/megatron_keys.hpp"
+
+#include "core/bridge/megatron_names.hpp"
+
+namespace mbridge {
+namespace {
+
+struct Form {
+  int64_t stacked_layers = 0;
+  bool singleton = false;  // no stacking at all, and gate and up apart
+};
+
+// A box of a parameter, and the key that holds it.
+struct Slot {
+  std::string key;
+  Dims key_shape;
+  Dims key_origin;
+  Dims size;  // along the axes that the key and the parameter share
+  Dims parameter_origin;
+};
+
+// Takes the layer out of the name, if layers are stacked, and returns it.
+std::optional<int64_t> stack(std::string& name, const Form& form) {
+  const std::optional<LayerName> parts = form.stacked_layers > 0 ? split_layer(name) : std::nullopt;
+  if (!parts) return std::nullopt;
+  name = std::string(kLayers) + parts->rest;
+  return parts->layer;
+}
+
+std::string expert_key(const std::string& name, const std::string& expert = "") {
+  return replaced(name, kExperts, std::string(kExperts) + "experts." + expert);
+}
+
+std::vector<Slot> slots_of(std::string name, const Dims& shape, const ParameterTraits& traits, const Form& form) {
+  const std::optional<int64_t> layer = stack(name, form);
+  const bool experts_apart = traits.has(MB_EXPERTS) && form.singleton;
+  const bool named = !traits.sections[0].name.empty();
+  const bool sections_apart = named || (form.singleton && traits.sections.size() == 2);
+  std::vector<Slot> slots;
+  for (int64_t expert = 0; expert < (experts_apart ? shape[0] : 1); ++expert) {
+    Box box = Box::whole(shape);
+    box.offset[0] = expert;
+    for (size_t i = 0; i < (sections_apart ? traits.sections.size() : 1); ++i) {
+      Slot& slot = slots.emplace_back();
+      slot.key = traits.has(MB_EXPERTS) ? expert_key(name, experts_apart ? std::to_string(expert) + "." : "") : name;
+      if (sections_apart) {
+        slot.key += named ? "." + traits.sections[i].name : i == 0 ? "_w" : "_v";
+        box.size[traits.row_axis()] = traits.sections[i].rows;
+      }
+      slot.size = experts_apart ? box.size.without_leading() : box.size;
+      slot.parameter_origin = box.offset;
+      slot.key_shape = layer ? slot.size.with_leading(form.stacked_layers) : slot.size;
+      slot.key_origin = Dims::filled(slot.key_shape.rank(), 0);
+      slot.key_origin[0] = layer.value_or(0);
+      box.offset[traits.row_axis()] += box.size[traits.row_axis()];
+    }
+  }
+  return slots;
+}
+
+class MappingBuilder {
+ public:
+  explicit MappingBuilder(const Description& description) { mapping->tensors[kParameters] = description.parameters(); }
+
+  // Returns the key's number.
+  size_t add(size_t parameter, const Slot& slot) {
+    std::vector<TensorInfo>& keys = mapping->tensors[kStored];
+    const auto [entry, is_new] = numbers_.try_emplace(slot.key, keys.size());
+    if (is_new) keys.push_back({slot.key, slot.key_shape});
+    if (keys[entry->second].shape != slot.key_shape)
+      fail("the layers of {} differ in shape, so Megatron cannot stack them", slot.key);
+    const int rank = slot.size.rank();
+    mapping->pieces.push_back({slot.size,
+                               {View::trailing(entry->second, slot.key_origin, rank),
+                                View::trailing(parameter, slot.parameter_origin, rank)}});
+    return entry->second;
+  }
+
+  std::shared_ptr<Mapping> mapping = std::make_shared<Mapping>();
+
+ private:
+  std::unordered_map<std::string, size_t> numbers_;
+};
+
+// An object has a key for each position of its module's leading axes: "KEY/shard_3.7_4.8" is layer 3 of 4, expert 7
+// of 8.
+void add_state_keys(const Description::Module& module, const Form& form, std::vector<std::string>& keys) {
+  std::string name = module.experts > 0 ? expert_key(module.name) : module.name;
+  const std::optional<int64_t> layer = stack(name, form);
+  const std::string stem = name + "._extra_state/shard_";
+  if (module.experts == 0)
+    keys.push_back(fmt::format("{}{}_{}", stem, layer.value_or(0), layer ? form.stacked_layers : 1));
+  for (int64_t e = 0; e < module.experts; ++e) {
+    keys.push_back(layer ? fmt::format("{}{}.{}_{}.{}", stem, *layer, e, form.stacked_layers, module.experts)
+                         : fmt::format("{}{}_{}", stem, e, module.experts));
+  }
+}
+
+Form form_of(const Source& stored, int64_t layers) {
+  Form form;
+  for (const TensorInfo& tensor : stored.tensors()) {
+    if (tensor.name.starts_with(kLayers) && !split_layer(tensor.name)) form.stacked_layers = layers;
+    form.singleton |=
+        tensor.name.ends_with(".weight_w") || tensor.name.find(".experts.experts.0.") != std::string::npos;
+  }
+  return form;
+}
+
+}  // namespace
+
+KeyPlan plan_keys(const Description& description, int64_t stacked_layers) {
+  const Form form{.stacked_layers = stacked_layers};
+  MappingBuilder builder(description);
+  KeyPlan plan{.mapping = builder.mapping};
+  std::vector<int64_t> covered;
+  for (size_t i = 0; i < description.parameters().size(); ++i) {
+    const TensorInfo& parameter = description.parameters()[i];
+    const ParameterTraits& traits = description.traits[i];
+    for (const Slot& slot : slots_of(parameter.name, parameter.shape, traits, form)) {
+      const size_t key = builder.add(i, slot);
+      plan.flags.resize(plan.mapping->tensors[kStored].size());
+      covered.resize(plan.flags.size());
+      plan.flags[key] |= traits.flags;
+      covered[key] += element_count(slot.size);
+      const Box box = plan.mapping->pieces.back().views[kStored].bounds(slot.size);
+      const int64_t chunk_elements = element_count(slot.size) / (traits.has(MB_EXPERTS) ? slot.size[0] : 1);
+      for_each_tile(box, chunk_elements, [&](const Box& chunk) { plan.chunks.push_back({key, chunk}); });
+    }
+  }
+  for (size_t key = 0; key < covered.size(); ++key) {
+    const TensorInfo& tensor = plan.mapping->tensors[kStored][key];
+    if (covered[key] != element_count(tensor.shape))
+      fail("only some layers have {}, so Megatron cannot stack them", tensor.name);
+  }
+  for (const Description::Module& module : description.modules) {
+    add_state_keys(module, form, module.outside_engine ? plan.other_states : plan.engine_states);
+  }
+  return plan;
+}
+
+std::shared_ptr<Mapping> match_keys(const Source& stored, const Description& description, int64_t layers,
+                                    TensorAudit& audit) {
+  const Form form = form_of(stored, layers);
+  MappingBuilder builder(description);
+  for (size_t i = 0; i < description.parameters().size(); ++i) {
+    const TensorInfo& parameter = description.parameters()[i];
+    const ParameterTraits& traits = description.traits[i];
+    std::vector<Slot> slots;
+    for (const std::string& name : spellings(parameter, traits)) {
+      std::vector<Slot> candidate = slots_of(name, parameter.shape, traits, form);
+      if (slots.empty() || (!stored.find(slots[0].key) && stored.find(candidate[0].key))) slots = std::move(candidate);
+    }
+    for (Slot& slot : slots) {
+      const std::optional<size_t> found = stored.find(slot.key);
+      if (found && traits.has(MB_VOCABULARY))
+        slot.key_shape[0] = std::max(slot.key_shape[0], stored.tensor(*found).shape[0]);
+      const bool reported = !found && slot.key_origin[0] > 0;  // with the stack's first layer
+      if (!reported && audit.expect(slot.key, slot.key_shape)) builder.add(i, slot);
+    }
+  }
+  return builder.mapping;
+}
+
+}  // namespace mbridge

@@ -1,0 +1,47 @@
+#include "core/bridge/model.hpp"
+
+namespace mbridge {
+
+FormChooser form_chooser(const ModelOptions& options, const Source* files, const Forms& recorded) {
+  return
+      [fused = options.fused_experts, files, recorded](const std::string& form, const std::string& sign, bool usual) {
+        if (fused && form.starts_with("fused_experts")) return *fused;
+        if (files != nullptr) return files->find(sign).has_value();
+        return recorded.contains(form) ? recorded.at(form) : usual;
+      };
+}
+
+std::shared_ptr<MappedSource> Model::hf_view() const {
+  auto view = std::make_shared<MappedSource>(parameters, description.mapping, kHf);
+  for (const Description::Copy& copy : description.copies) view->make_copy(copy.tensor, copy.original);
+  return view;
+}
+
+Model open_model(Checkpoint checkpoint, const ModelOptions& options, const Registry& registry) {
+  Model model;
+  model.checkpoint = std::move(checkpoint);
+  const Checkpoint& donor = options.reference && model.checkpoint.is_megatron ? *options.reference : model.checkpoint;
+  // Megatron-Bridge's import leaves a tokenizer here.
+  const Path bridge_tokenizer = model.checkpoint.folder / "tokenizer";
+  if (!donor.hf_folder.empty()) {
+    model.side_files = find_side_files(donor.hf_folder);
+  }
+  const auto is_tokenizer = [](const SideFile& file) { return is_tokenizer_file(file.name); };
+  Path tokenizer = options.tokenizer;
+  if (tokenizer.empty() && model.checkpoint.is_megatron &&
+      std::none_of(model.side_files.begin(), model.side_files.end(), is_tokenizer)) {
+    tokenizer = !model.checkpoint.hf_folder.empty() ? model.checkpoint.hf_folder : bridge_tokenizer;
+    if (!std::filesystem::is_directory(tokenizer) || !lies_under(tokenizer, model.checkpoint.folder)) tokenizer.clear();
+  }
+  if (!tokenizer.empty()) {
+    std::erase_if(model.side_files, is_tokenizer);
+    for (SideFile& file : find_side_files(tokenizer, is_tokenizer_file)) model.side_files.push_back(std::move(file));
+    if (!options.tokenizer.empty() && std::none_of(model.side_files.begin(), model.side_files.end(), is_tokenizer)) {
+      fail("{} holds no Hugging Face tokenizer files", tokenizer.string());
+    }
+  }
+  (model.checkpoint.is_megatron ? bind_megatron : bind_hf)(model, options, registry);
+  return model;
+}
+
+}  // namespace mbridge

@@ -1,0 +1,126 @@
+#include "core/base/log.hpp"
+#include "core/base/text.hpp"
+#include "core/bridge/megatron_keys.hpp"
+#include "core/bridge/megatron_names.hpp"
+#include "core/bridge/model.hpp"
+#include "core/bridge/rank_files.hpp"
+#include "core/bridge/settings.hpp"
+#include "core/bridge/tokenizer.hpp"
+
+namespace mbridge {
+namespace {
+
+// With no config to go by, rows are cut only where they are known to be padding.
+int64_t vocabulary_without_padding(int64_t rows, const SavedSettings& saved, std::optional<int64_t> tokens) {
+  if (saved.real_vocabulary) return std::max(*saved.real_vocabulary, std::min(tokens.value_or(0), rows));
+  if (tokens && static_cast<int64_t>(round_up(*tokens, saved.vocabulary_multiple())) == rows) return *tokens;
+  if (!tokens)
+    log::info(
+        "all {} vocabulary rows are kept, as nothing says how many are padding. --tokenizer or --set vocab_size=N "
+        "does.",
+        rows);
+  return rows;
+}
+
+void require_only_padding_cut(const Model& model, int64_t rows, const SavedSettings& saved) {
+  const int64_t kept = count_of(model.settings, "vocab_size");
+  if (kept >= rows) return;
+  const std::optional<int64_t> tokens = read_tokenizer(model.side_files).size;
+  if (tokens > kept)
+    fail("{} has vocab_size {}, but the tokenizer has {} tokens, so real rows would be cut. Correct the config.",
+         model.origin, kept, *tokens);
+  if (saved.real_vocabulary ? *saved.real_vocabulary <= kept : rows - kept < saved.vocabulary_multiple()) return;
+  fail(
+      "{} has vocab_size {}, but the run has {} rows that may be real. If the rest are padding, pass --set "
+      "vocab_size={}.",
+      model.origin, kept, saved.real_vocabulary.value_or(rows), kept);
+}
+
+// A null id stops transformers from assuming its family's usual one.
+void add_token_ids(Json& config, const TokenizerFacts& tokenizer, bool has_tokenizer) {
+  std::vector<std::string> unknown;
+  for (const std::string key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    config[key] = member(tokenizer.token_ids, key);
+    if (config[key].is_null()) unknown.push_back(key);
+  }
+  if (!unknown.empty())
+    log::info("{} {}, so the config has null there", has_tokenizer ? "the tokenizer gives no" : "nothing gives",
+              list_some(unknown));
+}
+
+void forget_mtp(Json& values) {
+  values["mtp_num_layers"] = 0;
+  for (const char* key : {"hybrid_layer_pattern", "hybrid_override_pattern"}) {
+    if (member(values, key).is_string()) values[key] = split(values[key].get<std::string>(), '/').front();
+  }
+}
+
+void settle_config(Model& model, const ModelOptions& options, int64_t rows, const Registry& registry) {
+  SavedSettings saved = model.checkpoint.saved;
+  saved.apply(options.settings);
+  if (options.drop_mtp) forget_mtp(saved.values);
+  const Path folder = options.reference ? options.reference->hf_folder : model.checkpoint.hf_folder;
+  if (options.reference && folder.empty()) fail("the reference {} has no {}", options.reference->name, kConfigFile);
+  const TokenizerFacts tokenizer =
+      folder.empty() || !options.tokenizer.empty() ? read_tokenizer(model.side_files) : TokenizerFacts{};
+  if (!options.tokenizer.empty() && tokenizer.size > rows) {
+    fail("{} has {} tokens, but the model only {} rows. Is it another model's tokenizer?", options.tokenizer.string(),
+         *tokenizer.size, rows);
+  }
+
+  ModelConfig& config = model;
+  if (folder.empty()) {
+    const int64_t vocabulary = saved.complete() ? vocabulary_without_padding(rows, saved, tokenizer.size) : rows;
+    config = ModelConfig::infer(saved, vocabulary, options.model_type, registry);
+    add_token_ids(config.hf, tokenizer, !model.side_files.empty());
+    return;
+  }
+  config = ModelConfig::read(folder / kConfigFile, registry);
+  if (!options.model_type.empty() && options.model_type != config.architecture->model_type) {
+    fail("--model-type is {}, but {} is a {} config", options.model_type, config.origin,
+         config.architecture->model_type);
+  }
+  if (options.drop_mtp) config.drop_mtp();
+  config.require_agreement(saved);
+  require_only_padding_cut(model, rows, saved);
+  // Megatron's weights are plain numbers, whatever the reference's are.
+  config.hf.erase("quantization_config");
+  std::erase_if(model.side_files, [](const SideFile& file) { return file.name == "hf_quant_config.json"; });
+}
+
+}  // namespace
+
+void bind_megatron(Model& model, const ModelOptions& options, const Registry& registry) {
+  const Checkpoint& checkpoint = model.checkpoint;
+  const Source& stored = *checkpoint.stored;
+  require_plain_floats(stored);
+  const std::optional<RankShards> shards =
+      checkpoint.format == "mp_rank" ? std::optional(RankShards(stored, checkpoint.saved)) : std::nullopt;
+  const std::optional<size_t> embedding = stored.find(kEmbedding);
+  const int64_t rows = shards ? shards->vocabulary_rows() : embedding ? stored.tensor(*embedding).shape[0] : 0;
+  if (rows == 0)
+    fail("{} has no {}. Is it an adapter, or not a language model?", checkpoint.folder.string(), kEmbedding);
+  settle_config(model, options, rows, registry);
+
+  model.hf_layout = HfLayout::from_provenance(checkpoint.provenance);
+  const bool reference_has_files = options.reference && !options.reference->is_megatron;
+  const Source* files = reference_has_files ? options.reference->stored.get() : nullptr;
+  model.description = model.architecture->describe(model.settings, form_chooser(options, files, model.hf_layout.forms));
+
+  TensorAudit audit(stored);
+  const auto mapping = shards ? shards->match(model.description, options.drop_mtp, audit)
+                              : match_keys(stored, model.description, count_of(model.settings, "num_layers"), audit);
+  bool mtp_at_fault = std::any_of(audit.missing_names().begin(), audit.missing_names().end(), is_mtp);
+  for (size_t i = 0; i < stored.tensors().size(); ++i) {
+    if (!is_mtp(stored.tensor(i).name)) continue;
+    if (options.drop_mtp) audit.account_for(i);
+    mtp_at_fault |= !options.drop_mtp && !truthy(model.settings["mtp_num_layers"]);
+  }
+  audit.conclude(checkpoint.folder.string(),
+                 fmt::format("the {} model of {}", model.architecture->model_type, model.origin),
+                 mtp_at_fault ? "--drop-mtp goes on without the MTP layers."
+                              : "Is the config from another model, or is the checkpoint incomplete?");
+  model.parameters = std::make_shared<MappedSource>(checkpoint.stored, mapping, kParameters);
+}
+
+}  // namespace mbridge

@@ -1,0 +1,6 @@
+mbridge_library(parallel SOURCES launch.cpp USES mbridge_base)
+if(MPI_C_FOUND)
+  mbridge_module(mpi SOURCES mpi_team.cpp USES MPI::MPI_C)
+  target_compile_definitions(mbridge_mpi_module PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  add_dependencies(mbridge_parallel mbridge_mpi_module)
+endif()

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "core/base/team.hpp"
+
+namespace mbridge {
+
+// The ranks that `mpirun` or `srun` started together with this one, or else a team of one. MPI is loaded only then.
+std::unique_ptr<Team> join_team();
+
+}  // namespace mbridge

@@ -1,0 +1,1 @@
+mbridge_add_plugin(deepseek deepseek.cpp)

@@ -1,0 +1,1 @@
+mbridge_add_plugin(gpt_oss gpt_oss.cpp)

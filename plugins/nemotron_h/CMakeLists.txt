@@ -1,0 +1,1 @@
+mbridge_add_plugin(nemotron_h nemotron_h.cpp)

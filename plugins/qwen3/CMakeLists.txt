@@ -1,0 +1,1 @@
+mbridge_add_plugin(qwen3 qwen3.cpp)

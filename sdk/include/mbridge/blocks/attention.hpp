@@ -1,0 +1,106 @@
+#pragma once
+
+#include "mbridge/blocks/basic.hpp"
+
+namespace mbridge::sdk {
+
+inline const LoraTargets kAttentionTargets{{"linear_qkv", "q_proj,k_proj,v_proj"}, {"linear_proj", "o_proj"}};
+
+// With no `head_size`, transformers divides the hidden size among the heads.
+inline void translate_attention(const Translation& t, const Setting& head_size = {},
+                                const std::string& hf_key = "head_dim") {
+  const int64_t heads = t.megatron("num_attention_heads").count();
+  t.link_count("num_key_value_heads", "num_query_groups", heads);
+  t.link_count(hf_key, "kv_channels", head_size.otherwise(t.megatron("hidden_size").count() / heads));
+  if (heads % t.megatron("num_query_groups").count() != 0)
+    t.refuse("num_key_value_heads does not divide num_attention_heads");
+}
+
+// Grouped-query attention, and the norm before it.
+inline void attention(const Scope& layer, const std::string& hf_norm = "input_layernorm",
+                      const std::string& hf = "self_attn.") {
+  const Scope s = layer.at(hf, "self_attention.");
+  const int64_t hidden = s.size("hidden_size");
+  const int64_t heads = s.size("num_attention_heads");
+  const int64_t groups = s.size("num_query_groups");
+  const int64_t head = s.size("kv_channels");
+  const bool bias = s.has("add_bias_linear");
+  folded_norm(layer, hf_norm, "self_attention.linear_qkv", "input_layernorm", hidden);
+
+  // Megatron keeps each group together: its query heads, its key head, its value head.
+  const std::pair<const char*, int64_t> parts[] = {
+      {"q_proj", heads / groups * head}, {"k_proj", head}, {"v_proj", head}};
+  const int64_t group_rows = (heads / groups + 2) * head;
+  const Linear qkv{groups * group_rows, hidden, Split::rows, bias || s.has("add_qkv_bias")};
+  for_weight_and_bias(qkv, [&](const std::string& suffix, const Shape& shape, Split split) {
+    const View fused = s.parameter({"linear_qkv" + suffix, shape, split});
+    int64_t first = 0;
+    for (const auto& [name, rows] : parts) {
+      const View part = s.tensor(name + suffix, with_rows(shape, groups * rows));
+      for (int64_t g = 0; g < groups; ++g) s.pair(part.rows(g * rows, rows), fused.rows(g * group_rows + first, rows));
+      first += rows;
+    }
+  });
+  s.module("linear_qkv");
+  if (s.has("qk_layernorm")) {
+    norm(s, "q_norm", "q_layernorm", head);
+    norm(s, "k_norm", "k_layernorm", head);
+  }
+  if (s.megatron("softmax_type") == "learnable")
+    s.same("sinks", {"core_attention.softmax_offset", {heads}, Split::rows});
+  s.module("core_attention");
+  linear(s, "o_proj", "linear_proj", {hidden, heads * head, Split::columns, bias});
+  s.derived("rotary_emb.inv_freq");
+}
+
+// Which layers of a Hugging Face model slide when its config has no `layer_types`.
+using SlidingRule = std::function<bool(int64_t layer)>;
+
+// A window of W tokens is (W - 1, 0) in Megatron. Returns whether Megatron's model has one.
+inline bool translate_window(const Translation& t, const Setting& hf_window, const SlidingRule& slides) {
+  const int64_t layers = t.megatron("num_layers").count(1, kMaxLayers);
+  if (!t.to_megatron()) {
+    const bool windowed = t.megatron("window_size").given();
+    t.set_hf("sliding_window", windowed ? Setting(t.megatron("window_size/0").count(0) + 1) : nullptr);
+    return windowed;
+  }
+  if (!hf_window.given()) return false;
+  const Setting types = t.hf("layer_types");
+  Setting::List pattern;
+  for (int64_t i = 0; i < layers; ++i) {
+    const std::string type = types.given() ? t.hf("layer_types/" + std::to_string(i)).text()
+                             : slides(i)   ? "sliding_attention"
+                                           : "full_attention";
+    if (type != "sliding_attention" && type != "full_attention") t.refuse("layer_types has the unknown kind " + type);
+    pattern.emplace_back(type == "sliding_attention" ? 1 : 0);
+  }
+  const auto sliding = std::count(pattern.begin(), pattern.end(), Setting(1));
+  if (sliding > 0) t.set_megatron("window_size", Setting::List{hf_window.count() - 1, 0});
+  if (sliding > 0 && sliding < layers) t.set_megatron("window_attn_skip_freq", pattern);
+  return sliding > 0;
+}
+
+// For the families whose config lists each layer's kind.
+inline void write_layer_types(const Translation& t) {
+  if (t.to_megatron()) return;
+  const Setting pattern = t.megatron("window_attn_skip_freq");
+  Setting::List types;
+  for (const Setting& slides : pattern.list())
+    types.emplace_back(slides.flag() ? "sliding_attention" : "full_attention");
+  t.set_hf("layer_types", types);
+}
+
+// Qwen's form: the window counts only if it is switched on, and then only from some layer.
+inline void translate_switched_window(const Translation& t, bool has_first_layer) {
+  const Setting window = t.hf("use_sliding_window").flag() ? t.hf("sliding_window").if_absent(4096) : Setting();
+  const int64_t first = has_first_layer ? t.hf("max_window_layers").otherwise(28).count(0) : 0;
+  const bool windowed = translate_window(t, window, [&](int64_t layer) { return layer >= first; });
+  if (t.to_megatron()) return;
+  t.set_hf("use_sliding_window", windowed);
+  if (!has_first_layer) return;
+  write_layer_types(t);
+  const Setting::List pattern = t.megatron("window_attn_skip_freq").list();
+  t.set_hf("max_window_layers", int64_t{std::find(pattern.begin(), pattern.end(), Setting(1)) - pattern.begin()});
+}
+
+}  // namespace mbridge::sdk

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "mbridge/blocks/basic.hpp"
+
+// Multi-head latent attention. Every tensor is the same on both sides.
+namespace mbridge::sdk {
+
+inline const LoraTargets kLatentAttentionTargets{
+    {"linear_q_proj", "q_proj"},        {"linear_q_down_proj", "q_a_proj"},
+    {"linear_q_up_proj", "q_b_proj"},   {"linear_kv_down_proj", "kv_a_proj_with_mqa"},
+    {"linear_kv_up_proj", "kv_b_proj"}, {"linear_proj", "o_proj"}};
+
+inline void translate_latent_attention(const Translation& t) {
+  t.implies("multi_latent_attention", true);
+  t.implies("qk_layernorm", true);
+  t.link_optional("q_lora_rank", "q_lora_rank", 1536);
+  t.link_count("kv_lora_rank", "kv_lora_rank", 512);
+  t.link_count("qk_nope_head_dim", "qk_head_dim", 128);
+  t.link_count("qk_rope_head_dim", "qk_pos_emb_head_dim", 64);
+  t.link_count("v_head_dim", "v_head_dim", 128);
+  t.implies("num_query_groups", t.megatron("num_attention_heads"));
+  t.expects("num_key_value_heads", t.megatron("num_attention_heads"));
+  t.expects("attention_bias", false);
+  t.expects("rope_interleave", true);
+}
+
+inline void latent_attention(const Scope& layer) {
+  const Scope s = layer.at("self_attn.", "self_attention.");
+  const int64_t hidden = s.size("hidden_size");
+  const int64_t heads = s.size("num_attention_heads");
+  const int64_t plain = s.size("qk_head_dim");
+  const int64_t rotary = s.size("qk_pos_emb_head_dim");
+  const int64_t value = s.size("v_head_dim");
+  const int64_t kv_rank = s.size("kv_lora_rank");
+  norm(layer, "input_layernorm", "input_layernorm", hidden);
+  if (s.megatron("q_lora_rank").given()) {
+    const int64_t q_rank = s.size("q_lora_rank");
+    linear(s, "q_a_proj", "linear_q_down_proj", {q_rank, hidden});
+    folded_norm(s, "q_a_layernorm", "linear_q_up_proj", "q_layernorm", q_rank);
+    linear(s, "q_b_proj", "linear_q_up_proj", {heads * (plain + rotary), q_rank, Split::rows});
+  } else {
+    linear(s, "q_proj", "linear_q_proj", {heads * (plain + rotary), hidden, Split::rows});
+  }
+  linear(s, "kv_a_proj_with_mqa", "linear_kv_down_proj", {kv_rank + rotary, hidden});
+  folded_norm(s, "kv_a_layernorm", "linear_kv_up_proj", "kv_layernorm", kv_rank);
+  linear(s, "kv_b_proj", "linear_kv_up_proj", {heads * (plain + value), kv_rank, Split::rows});
+  s.module("core_attention");
+  linear(s, "o_proj", "linear_proj", {hidden, heads * value, Split::columns});
+  s.derived("rotary_emb.inv_freq");
+}
+
+}  // namespace mbridge::sdk

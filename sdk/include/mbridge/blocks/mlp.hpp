@@ -1,0 +1,46 @@
+#pragma once
+
+#include "mbridge/blocks/basic.hpp"
+
+namespace mbridge::sdk {
+
+inline const LoraTargets kGatedMlpTargets{{"linear_fc1", "gate_proj,up_proj"}, {"linear_fc2", "down_proj"}};
+
+inline void translate_swiglu(const Translation& t) {
+  t.expects("hidden_act", "silu");
+  t.implies("gated_linear_unit", true);
+  t.implies("activation_func", "torch.nn.functional.silu");
+}
+
+// The Hugging Face projections that Megatron's `linear_fc1` holds, one after the other.
+inline std::vector<std::string> first_projections(const Scope& s) {
+  if (s.has("gated_linear_unit")) return {"gate_proj", "up_proj"};
+  return {"up_proj"};
+}
+
+inline std::vector<mb_section> equal_sections(size_t count, int64_t rows) {
+  return std::vector<mb_section>(count, {rows, nullptr});
+}
+
+inline void mlp(const Scope& s, int64_t width) {
+  const int64_t hidden = s.size("hidden_size");
+  const bool bias = s.has("add_bias_linear");
+  const std::vector<std::string> parts = first_projections(s);
+  const Linear first{width * std::ssize(parts), hidden, Split::rows, bias};
+  for_weight_and_bias(first, [&](const std::string& suffix, const Shape& shape, Split split) {
+    const View fused = s.parameter({"linear_fc1" + suffix, shape, split, 0, equal_sections(parts.size(), width)});
+    for (int64_t i = 0; i < std::ssize(parts); ++i)
+      s.pair(s.tensor(parts[i] + suffix, with_rows(shape, width)), fused.rows(i * width, width));
+  });
+  s.module("linear_fc1");
+  linear(s, "down_proj", "linear_fc2", {hidden, width, Split::columns, bias});
+}
+
+// A layer's dense MLP, and the norm before it.
+inline void dense_mlp(const Scope& layer, const std::string& hf_norm = "post_attention_layernorm",
+                      const std::string& hf = "mlp.") {
+  folded_norm(layer, hf_norm, "mlp.linear_fc1", "pre_mlp_layernorm", layer.size("hidden_size"));
+  mlp(layer.at(hf, "mlp."), layer.size("ffn_hidden_size"));
+}
+
+}  // namespace mbridge::sdk

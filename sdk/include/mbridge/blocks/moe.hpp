@@ -1,0 +1,138 @@
+#pragma once
+
+#include "mbridge/blocks/mlp.hpp"
+
+// Mixtures of experts. E counts the routed experts.
+namespace mbridge::sdk {
+
+inline const LoraTargets kRouterTarget{{"router", "gate"}};
+
+inline void translate_experts(const Translation& t, const std::string& hf_count, const std::string& hf_width) {
+  t.link_count(hf_count, "num_moe_experts");
+  t.link_count(hf_width, "moe_ffn_hidden_size");
+  t.link_count("num_experts_per_tok", "moe_router_topk");
+  t.implies("moe_grouped_gemm", true);
+  t.implies("moe_token_dispatcher_type", "alltoall");
+}
+
+// transformers ranks a group of experts by its `scored_by` best; Megatron by its best top-k / topk_group.
+inline void translate_groups(const Translation& t, int64_t scored_by, const Setting& usual_groups = 1,
+                             const Setting& usual_kept = 1) {
+  t.link_count("n_group", "moe_router_num_groups", usual_groups);
+  t.link_count("topk_group", "moe_router_group_topk", usual_kept);
+  if (!t.to_megatron()) return;
+  const int64_t kept = t.megatron("moe_router_group_topk").count();
+  const int64_t ratio = t.megatron("moe_router_topk").count() / kept;
+  if (kept >= t.megatron("moe_router_num_groups").count()) {
+    t.set_megatron("moe_router_num_groups", nullptr);
+    t.set_megatron("moe_router_group_topk", nullptr);
+  } else if (ratio != scored_by) {
+    t.refuse("transformers ranks each of the n_group groups by its best " + std::to_string(scored_by) +
+             ", but Megatron by its best num_experts_per_tok / topk_group = " + std::to_string(ratio) +
+             ", so they would choose other experts");
+  }
+}
+
+// DeepSeek-V3's router: sigmoid scores, a bias that only steers the choice, and weights that sum to the scaling factor.
+inline void translate_sigmoid_router(const Translation& t, double usual_scale, int usual_groups, int usual_kept) {
+  t.link_real("routed_scaling_factor", "moe_router_topk_scaling_factor", usual_scale);
+  translate_groups(t, 2, usual_groups, usual_kept);
+  t.implies("moe_router_score_function", "sigmoid");
+  t.implies("moe_router_enable_expert_bias", true);
+  t.implies("moe_router_dtype", "fp32");
+  t.implies("moe_router_load_balancing_type", "seq_aux_loss");
+  // Megatron normalises exactly when it takes more than one expert.
+  const bool normalised = t.megatron("moe_router_topk").otherwise(2).count() > 1;
+  if (!t.to_megatron()) return t.set_hf("norm_topk_prob", normalised);
+  if (t.hf("norm_topk_prob").otherwise(true).flag() != normalised) {
+    t.refuse(std::string("with this num_experts_per_tok, Megatron can only compute norm_topk_prob ") +
+             (normalised ? "true" : "false"));
+  }
+}
+
+// Megatron's two parameters of all experts, [E, parts x width, in] and [E, in, width], or their biases.
+struct ExpertParameters {
+  View first;
+  View second;
+};
+
+inline ExpertParameters expert_parameters(const Scope& moe, int64_t in, bool biases) {
+  const int64_t experts = moe.size("num_moe_experts");
+  const int64_t width = moe.size("moe_ffn_hidden_size");
+  const std::vector<mb_section> sections = equal_sections(first_projections(moe).size(), width);
+  const int64_t rows = width * std::ssize(sections);
+  if (biases) {
+    return {moe.parameter({"experts.linear_fc1.bias", {experts, rows}, Split::rows, MB_EXPERTS, sections}),
+            moe.parameter({"experts.linear_fc2.bias", {experts, in}, Split::none, MB_EXPERTS})};
+  }
+  moe.module("experts.linear_fc1", experts);
+  moe.module("experts.linear_fc2", experts);
+  return {moe.parameter({"experts.linear_fc1.weight", {experts, rows, in}, Split::rows, MB_EXPERTS, sections}),
+          moe.parameter({"experts.linear_fc2.weight", {experts, in, width}, Split::columns, MB_EXPERTS})};
+}
+
+// Files hold a tensor for each expert and projection, or two for all of them. `form` names that choice.
+inline void routed_experts(const Scope& moe, int64_t in, const std::string& form) {
+  const auto [first, second] = expert_parameters(moe, in, false);
+  const int64_t width = moe.size("moe_ffn_hidden_size");
+  const std::vector<std::string> parts = first_projections(moe);
+  if (moe.has_form(form, "experts.down_proj", false)) {
+    moe.pair(moe.tensor(parts.size() == 2 ? "experts.gate_up_proj" : "experts.up_proj", first.size()), first);
+    moe.pair(moe.tensor("experts.down_proj", second.size()), second);
+    return;
+  }
+  const auto name = [](int64_t expert, const std::string& part) {
+    return "experts." + std::to_string(expert) + "." + part + ".weight";
+  };
+  for (int64_t e = 0; e < first.size()[0]; ++e) {
+    for (int64_t i = 0; i < std::ssize(parts); ++i)
+      moe.pair(moe.tensor(name(e, parts[i]), {width, in}), first[e].rows(i * width, width));
+    moe.pair(moe.tensor(name(e, "down_proj"), {in, width}), second[e]);
+  }
+}
+
+// The norm before a mixture of experts, and its router. Returns the mixture's scope.
+inline Scope router(const Scope& layer, const std::string& hf_norm, const std::string& hf_moe,
+                    const std::string& hf_router) {
+  Scope s = layer.at(hf_moe, "mlp.");
+  const Linear scores{s.size("num_moe_experts"), s.size("hidden_size"), Split::none, s.has("add_bias_linear")};
+  norm(layer, hf_norm, "pre_mlp_layernorm", scores.in, "mlp.linear_fc1.layer_norm_weight");
+  for_weight_and_bias(scores, [&](const std::string& suffix, const Shape& shape, Split /*split*/) {
+    s.same(hf_router + suffix, {"router" + suffix, shape});
+  });
+  if (s.has("moe_router_enable_expert_bias")) {
+    s.same(hf_router + ".e_score_correction_bias",
+           {"router.expert_bias", {scores.out}, Split::none, MB_FLOAT32 | MB_NEVER_NARROW});
+  }
+  return s;
+}
+
+struct MoeNames {
+  std::string norm = "post_attention_layernorm";
+  std::string prefix = "mlp.";
+  std::string fused_form = "fused_experts";  // the user's choice applies to every form that starts so
+};
+
+// A layer's mixture of experts, with its router, any shared expert, and any latent projections.
+inline void moe(const Scope& layer, const MoeNames& hf = {}) {
+  const Scope s = router(layer, hf.norm, hf.prefix, "gate");
+  const int64_t hidden = s.size("hidden_size");
+  const Setting latent = s.megatron("moe_latent_size");
+  if (latent.given()) {
+    linear(s, "fc1_latent_proj", "fc1_latent_proj", {latent.count(), hidden});
+    linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()});
+  }
+  routed_experts(s, latent.otherwise(hidden).count(), hf.fused_form);
+
+  const Scope shared = s.at("shared_experts.", "shared_experts.");
+  if (const Setting width = s.megatron("moe_shared_expert_intermediate_size"); width.given())
+    return mlp(shared, width.count());
+  // Where a family has shared experts and a model has none, transformers still builds one, of no width.
+  const bool family_has_them = s.has("moe_router_enable_expert_bias") || s.has("multi_latent_attention");
+  if (shared.has_form("empty_shared_expert", "down_proj.weight", family_has_them)) {
+    for (const std::string& part : first_projections(s)) shared.tensor(part + ".weight", {0, hidden});
+    shared.tensor("down_proj.weight", {hidden, 0});
+  }
+}
+
+}  // namespace mbridge::sdk

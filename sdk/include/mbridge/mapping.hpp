@@ -1,0 +1,156 @@
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "mbridge/call.hpp"
+
+namespace mbridge::sdk {
+
+using Shape = std::vector<int64_t>;
+
+// A tensor, or a strided part of one.
+class View {
+ public:
+  View(int32_t tensor, Shape shape) : view_{tensor}, size_(std::move(shape)) {
+    for (size_t k = 0; k < size_.size(); ++k) {
+      view_.axis[k] = static_cast<int32_t>(k);
+      view_.step[k] = 1;
+    }
+  }
+
+  // `count` rows from `first`, `step` apart.
+  View rows(int64_t first, int64_t count, int32_t step = 1) const {
+    View part = *this;
+    part.view_.origin[view_.axis[0]] += first * view_.step[0];
+    part.view_.step[0] *= step;
+    part.size_.at(0) = count;
+    return part;
+  }
+
+  // One position of the first axis, such as an expert.
+  View operator[](int64_t index) const {
+    View part = rows(index, 1);
+    std::rotate(part.view_.axis, part.view_.axis + 1, part.view_.axis + MB_MAX_RANK);
+    std::rotate(part.view_.step, part.view_.step + 1, part.view_.step + MB_MAX_RANK);
+    part.size_.erase(part.size_.begin());
+    return part;
+  }
+
+  View transposed() const {
+    View swapped = *this;
+    std::swap(swapped.size_.at(0), swapped.size_.at(1));
+    std::swap(swapped.view_.axis[0], swapped.view_.axis[1]);
+    std::swap(swapped.view_.step[0], swapped.view_.step[1]);
+    return swapped;
+  }
+
+  const Shape& size() const { return size_; }
+  const mb_view& raw() const { return view_; }
+
+ private:
+  mb_view view_;
+  Shape size_;
+};
+
+// Which of a weight's axes, [out, in] after any experts, tensor parallelism cuts.
+enum class Split { none = -1, rows = 0, columns = 1 };
+
+struct Parameter {
+  std::string name;
+  Shape shape;
+  Split split = Split::none;
+  uint32_t flags = 0;
+  std::vector<mb_section> sections;
+  std::string other_name;
+};
+
+// A place in the model: a prefix of names on each side.
+class Scope : public Call {
+ public:
+  using Call::Call;
+
+  Scope at(const std::string& hf_prefix, const std::string& megatron_prefix) const {
+    Scope inner = *this;
+    inner.hf_ += hf_prefix;
+    inner.megatron_ += megatron_prefix;
+    return inner;
+  }
+
+  int64_t size(const std::string& setting) const { return megatron(setting).count(); }
+  bool has(const std::string& setting) const { return megatron(setting).flag(); }
+  const std::string& hf_prefix() const { return hf_; }
+
+  bool has_form(const std::string& form, const std::string& sign, bool usual) const {
+    return checked(host_.has_form(call_, form.c_str(), (hf_ + sign).c_str(), usual ? 1 : 0)) != 0;
+  }
+
+  View tensor(const std::string& name, const Shape& shape) const { return add_hf_tensor(name, shape, MB_WEIGHT, 0); }
+  void copy(const std::string& name, const View& original) const {
+    add_hf_tensor(name, original.size(), MB_COPY, original.raw().tensor);
+  }
+  void derived(const std::string& name) const { add_hf_tensor(name, {}, MB_DERIVED, 0); }
+
+  View parameter(const Parameter& p) const {
+    const std::string name = megatron_ + p.name;
+    const std::string other_name = megatron_ + p.other_name;
+    mb_parameter raw{sizeof raw, name.c_str(), p.other_name.empty() ? nullptr : other_name.c_str()};
+    raw.rank = fill(p.shape, raw.shape);
+    raw.parallel_axis = static_cast<int32_t>(p.split) + (p.split != Split::none && (p.flags & MB_EXPERTS) != 0 ? 1 : 0);
+    raw.flags = p.flags;
+    raw.section_count = static_cast<int32_t>(p.sections.size());
+    raw.sections = p.sections.data();
+    return {checked(host_.add_parameter(call_, &raw)), p.shape};
+  }
+
+  // The two views hold the same elements.
+  void pair(const View& hf_view, const View& megatron_view) const {
+    if (hf_view.size() != megatron_view.size())
+      throw std::logic_error("views of unequal sizes are paired under " + hf_);
+    mb_piece piece{sizeof piece};
+    piece.rank = fill(hf_view.size(), piece.size);
+    piece.views[MB_HF] = hf_view.raw();
+    piece.views[MB_MEGATRON] = megatron_view.raw();
+    host_.add_piece(call_, &piece);
+  }
+
+  // A tensor that is the same on both sides. Returns the Hugging Face one.
+  View same(const std::string& hf_name, const Parameter& p) const {
+    View whole = tensor(hf_name, p.shape);
+    pair(whole, parameter(p));
+    return whole;
+  }
+
+  // Megatron's loader wants an `_extra_state` for each Transformer Engine module, and for a few others.
+  void module(const std::string& name, int64_t experts = 0, bool outside_engine = false) const {
+    const std::string full_name = megatron_ + name;
+    const mb_module raw{sizeof raw, full_name.c_str(), experts, outside_engine ? 1 : 0};
+    host_.add_module(call_, &raw);
+  }
+
+ private:
+  static int32_t checked(int32_t result) {
+    if (result < 0) throw std::runtime_error("the host has ended the call");
+    return result;
+  }
+
+  static int32_t fill(const Shape& shape, int64_t* out) {
+    if (shape.size() > MB_MAX_RANK) throw std::logic_error("a tensor has too many axes");
+    std::copy(shape.begin(), shape.end(), out);
+    return static_cast<int32_t>(shape.size());
+  }
+
+  View add_hf_tensor(const std::string& name, const Shape& shape, int32_t role, int32_t copy_of) const {
+    const std::string full_name = hf_ + name;
+    mb_hf_tensor raw{sizeof raw, full_name.c_str()};
+    raw.rank = fill(shape, raw.shape);
+    raw.role = role;
+    raw.copy_of = copy_of;
+    return {checked(host_.add_hf_tensor(call_, &raw)), shape};
+  }
+
+  std::string hf_;
+  std::string megatron_;
+};
+
+}  // namespace mbridge::sdk
