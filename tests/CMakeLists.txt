@@ -1,1 +1,3 @@
 add_subdirectory(backends)
+add_subdirectory(hub)
+add_subdirectory(quantised)

@@ -3,6 +3,8 @@
 namespace mbridge::app {
 void add_import(Command& program);
 void add_export(Command& program);
+void add_merge_lora(Command& program);
+void add_quantize(Command& program);
 void add_strip(Command& program);
 void add_verify(Command& program);
 void add_inspect(Command& program);
@@ -13,7 +15,8 @@ void add_selftest(Command& program);
 int main(int argc, char** argv) {
   using namespace mbridge::app;
   return run_program(argc, argv, [](Command& program) {
-    for (const auto add : {add_import, add_export, add_strip, add_verify, add_inspect, add_plugins, add_selftest})
+    for (const auto add : {add_import, add_export, add_merge_lora, add_quantize, add_strip, add_verify, add_inspect,
+                           add_plugins, add_selftest})
       add(program);
   });
 }

@@ -7,3 +7,5 @@ mbridge_library(bridge
     training_arguments.cpp verification.cpp watch.cpp
   USES mbridge_formats mbridge_registry
   PRIVATE mbridge_hub PkgConfig::yaml)
+add_subdirectory(adapters)
+add_subdirectory(quantised)

@@ -1,0 +1,50 @@
+"""Fixtures for every Python test, the plugins' own included. They drive the built program from outside."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("MBRIDGE", str(Path(__file__).parent / "build/bin/mbridge"))
+
+
+class Program:
+    path = Path(os.environ["MBRIDGE"])
+
+    def command(self, *arguments):
+        return [str(self.path), *map(str, arguments)]
+
+    def attempt(self, *arguments, **options):
+        return subprocess.run(self.command(*arguments), capture_output=True, text=True, timeout=300, **options)
+
+    def __call__(self, *arguments, **options):
+        result = self.attempt(*arguments, **options)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    def refuses(self, *arguments, naming, status=1, **options):
+        """`naming` is a text, or several, that the message must hold."""
+        result = self.attempt(*arguments, **options)
+        assert result.returncode == status, result.stderr
+        for text in [naming] if isinstance(naming, str) else naming:
+            assert text in result.stderr
+        return result
+
+
+@pytest.fixture
+def mbridge():
+    return Program()
+
+
+@pytest.fixture
+def hf_model(tmp_path):
+    """Saves a small random model of a `model_type`, with changes to its config, and returns its folder."""
+    import models
+
+    def save(model_type="llama", name="hf", fused=False, shard_size="1GB", **changes):
+        model = models.build(model_type, **changes)
+        model.save_pretrained(tmp_path / name, save_original_format=not fused, max_shard_size=shard_size)
+        return tmp_path / name
+
+    return save
