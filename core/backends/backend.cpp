@@ -1,0 +1,46 @@
+#include "core/backends/backend.hpp"
+
+#include "core/backends/reference/reference.hpp"
+#include "core/base/error.hpp"
+#include "core/base/log.hpp"
+#include "core/base/module.hpp"
+
+namespace mbridge {
+namespace {
+
+std::unique_ptr<Backend> open_named(const std::string& device, int index) {
+  const auto load = [&](const std::string& module) {
+    return std::unique_ptr<Backend>(load_module<OpenBackend>(module, "mbridge_open_backend")(index));
+  };
+  if (device == "reference") return reference::make_backend();
+  if (device == "cpu") return load("cuda_emulator");
+  if (device != "cuda") fail("unknown device '{}': expected auto, cuda, cpu or reference", device);
+  try {
+    return load("cuda");
+  } catch (const Error& error) {
+    const bool built = std::filesystem::exists(installed_plugin_folder().parent_path() / "modules/cuda.so");
+    fail("CUDA is not available: {}", built ? error.what() : "this mbridge was built without CUDA");
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> open_backend(const std::string& device, int index) {
+  std::unique_ptr<Backend> backend;
+  std::string reason = "as asked";
+  if (device != "auto") {
+    backend = open_named(device, index);
+  } else {
+    try {
+      backend = open_named("cuda", index);
+      reason = "since there is a GPU";
+    } catch (const Error& error) {
+      backend = open_named("cpu", index);
+      reason = fmt::format("since {}", error.what());
+    }
+  }
+  log::info("device: {}, {}", backend->description(), reason);
+  return backend;
+}
+
+}  // namespace mbridge
