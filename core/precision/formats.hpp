@@ -64,19 +64,22 @@ struct SmallFloat {
   }
 
   // Too large a value, infinity included, becomes the largest finite one.
-  MBRIDGE_HOST_DEVICE static SmallFloat saturate(float value) {
+  MBRIDGE_HOST_DEVICE static SmallFloat saturate(float value) { return round(value, largest_code); }
+
+  // Two saturated FP8 codes, the first in the low byte. Recent GPUs do this in one instruction.
+  MBRIDGE_HOST_DEVICE static uint16_t saturate_pair(float first, float second) {
+    static_assert(Exponent + Mantissa == 7);
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
-    if constexpr (Exponent + Mantissa == 7) {
-      uint16_t pair;
-      if constexpr (Exponent == 4) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-      } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-      }
-      return {static_cast<Storage>(pair)};
+    uint16_t pair;
+    if constexpr (Exponent == 4) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
     }
+    return pair;
+#else
+    return static_cast<uint16_t>(saturate(first).bits | saturate(second).bits << 8);
 #endif
-    return round(value, largest_code);
   }
 
   MBRIDGE_HOST_DEVICE explicit operator float() const {

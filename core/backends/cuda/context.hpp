@@ -1,0 +1,120 @@
+#pragma once
+
+#include <algorithm>
+#include <string_view>
+
+#include "core/backends/backend.hpp"
+
+namespace mbridge::cuda {
+
+class Context;
+
+// One of a linear layer's three matrix products, over all rows or for each expert.
+struct Product {
+  enum class Form {
+    forward,          // out [T, N] = a [T, K] b [N, K]^T; b is stacked by expert
+    input_gradient,   // out [T, N] = a [T, K] b [K, N];   b is stacked by expert
+    weight_gradient,  // out [M, N] = a [T, M]^T b [T, N]; out is stacked by expert
+  };
+  Form form;
+  Tensor a, b, out, expert_offsets;
+  float scale = 1;
+  bool accumulate = false;
+  Tensor bias;
+
+  MBRIDGE_HOST_DEVICE int experts() const { return expert_offsets ? static_cast<int>(expert_offsets.width) - 1 : 1; }
+
+  // The dense product of one expert, whose tokens are rows `begin` to `end`.
+  MBRIDGE_HOST_DEVICE Product of_expert(int expert, int64_t begin, int64_t end) const {
+    const auto tokens = [&](const Tensor& tensor) { return rows_of(tensor, begin, end - begin); };
+    const auto own = [&](const Tensor& stack) {
+      return rows_of(stack, expert * (stack.rows / experts()), stack.rows / experts());
+    };
+    if (form == Form::weight_gradient) return {form, tokens(a), tokens(b), own(out), {}, scale, accumulate, {}};
+    return {form, tokens(a), own(b), tokens(out), {}, scale, accumulate, bias ? own(bias) : bias};
+  }
+
+  MBRIDGE_HOST_DEVICE int64_t depth() const { return form == Form::weight_gradient ? a.rows : a.width; }
+
+ private:
+  MBRIDGE_HOST_DEVICE static Tensor rows_of(Tensor tensor, int64_t first, int64_t count) {
+    tensor.data = tensor.dtype == DType::f32 ? static_cast<void*>(tensor.at<float>(first)) : tensor.at<BFloat16>(first);
+    tensor.rows = count;
+    return tensor;
+  }
+};
+
+// NVIDIA's libraries. Each call returns false, having queued nothing, if they cannot do that work: our own plain
+// kernels then do it, and the op's plan says so.
+class Libraries {
+ public:
+  virtual ~Libraries() = default;
+  virtual bool multiply(Context& context, const Product& product) = 0;  // without its bias, if it has experts
+  virtual bool multiply(Context& context, const ops::QuantizedProduct& product) = 0;
+  virtual bool attend(Context& context, const ops::Attention& op) = 0;          // without sinks
+  virtual bool attend(Context& context, const ops::AttentionBackward& op) = 0;  // without dsinks
+};
+
+struct Device {
+  int multiprocessors = 0;
+  int capability = 0;  // 90 for Hopper
+  Libraries* libraries = nullptr;
+};
+
+// What an op needs while it queues its kernels. Preparing an op takes the same path with nothing launched, so the
+// workspace that it asks for cannot drift from the workspace that it uses.
+class Context {
+ public:
+  static OpPlan prepare(const Device& device, const ops::Op& op);
+  static void run(const Device& device, const ops::Op& op, void* stream, std::span<std::byte> workspace);
+
+  const Device& device() const { return device_; }
+  void* stream() const { return stream_; }
+  bool preparing() const { return preparing_; }
+
+  // Names an implementation that this op uses.
+  void note(std::string_view kernels);
+
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(take(count * sizeof(T)));
+  }
+  Tensor scratch_matrix(DType dtype, int64_t rows, int64_t width) {
+    return Tensor::dense(take(rows * width * size_of(dtype)), dtype, rows, 1, width);
+  }
+
+  // Scratch taken while this lives is free again afterwards, since a stream runs in order.
+  class Scope {
+   public:
+    explicit Scope(Context& context) : context_(context), used_(context.used_) {}
+    ~Scope() { context_.used_ = used_; }
+
+   private:
+    Context& context_;
+    size_t used_;
+  };
+
+ private:
+  explicit Context(const Device& device) : device_(device) {}
+  void enqueue_op(const ops::Op& op);
+  void* take(size_t bytes);
+
+  const Device& device_;
+  void* stream_ = nullptr;
+  bool preparing_ = false;
+  std::span<std::byte> workspace_;
+  size_t used_ = 0;
+  OpPlan plan_;
+};
+
+// Each op is defined in one file of kernels/.
+template <class Op>
+void enqueue(Context& context, const Op& op);
+
+// Whether every row and head of the tensor starts on a multiple of `bytes`, and has a multiple of that many.
+inline bool is_aligned(const Tensor& tensor, int64_t bytes = 16) {
+  const int64_t steps = tensor.width | tensor.row_stride | tensor.head_stride;
+  return (reinterpret_cast<uintptr_t>(tensor.data) | steps * size_of(tensor.dtype)) % bytes == 0;
+}
+
+}  // namespace mbridge::cuda

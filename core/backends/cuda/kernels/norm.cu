@@ -1,0 +1,207 @@
+// RMS norms. A group of threads holds one head of one token in registers, and a block holds one or more groups.
+#include <bit>
+
+#include "core/backends/cuda/kernels/shared_ops.hpp"
+
+namespace mbridge::cuda {
+namespace {
+
+constexpr int most_members = 512;
+
+// Block row y serves head y of the weight. Its items are the heads of all tokens that use that head.
+struct Layout {
+  int members, groups;
+  uint32_t heads_per_weight;
+  int64_t items;
+
+  Layout(const ops::RmsNorm& op, int packs_per_thread)
+      : heads_per_weight(op.x.heads / op.weight.heads), items(op.x.rows * heads_per_weight) {
+    const auto needed = static_cast<int>(ceil_div(op.x.width, pack_size * packs_per_thread));
+    members = needed > warp_size ? round_up(needed, warp_size) : std::bit_ceil<unsigned>(needed);
+    groups = std::max(1, 256 / members);
+  }
+
+  Grid grid(const ops::RmsNorm& op, int64_t most_blocks = INT32_MAX) const {
+    return {{std::min(ceil_div(items, groups), most_blocks), op.weight.heads}, members * groups};
+  }
+
+  MBRIDGE_DEVICE int group() const { return thread_index() / members; }
+  MBRIDGE_DEVICE int column(int pack) const { return (pack * members + thread_index() % members) * pack_size; }
+  MBRIDGE_DEVICE Place place(int64_t item, int pack) const {
+    const auto index = static_cast<uint32_t>(item);
+    return {index / heads_per_weight, index % heads_per_weight + block_index().y, column(pack)};
+  }
+};
+
+template <class Access, int Packs>
+struct NormKernel {
+  static constexpr int max_threads = most_members;
+  using Shared = Vector<float, max_threads / warp_size>;
+  ops::RmsNorm op;
+  Layout layout;
+
+  MBRIDGE_DEVICE Pack<> input(Place at) const {
+    Pack<> u = load<Access>(op.x, at);
+    if (op.gate) {
+      const Pack<> gate = load<Access>(op.gate, at);
+      return make_pack([&](int i) { return u[i] * silu(gate[i]); });
+    }
+    if (!op.residual) return u;
+    add_scaled(u, load<Access>(op.residual, at));
+    Access::store(op.sum, at, u);
+    // The backward pass sees only the stored sum, so that is what is normalised.
+    return op.sum.dtype == DType::f32 ? u : Aligned::widen(Aligned::narrow(u));
+  }
+
+  MBRIDGE_DEVICE void operator()(Shared& shared) const {
+    const int64_t item = block_index().x * layout.groups + layout.group();
+    const auto holds = [&](int pack) { return item < layout.items && layout.column(pack) < op.x.width; };
+    Pack<> u[Packs];
+    float squares = 0;
+    MBRIDGE_UNROLL
+    for (int p = 0; p < Packs; ++p) {
+      u[p] = holds(p) ? input(layout.place(item, p)) : Pack<>{};
+      squares += dot(u[p], u[p]);
+    }
+    squares = group_reduce(squares, Plus{}, layout.members, shared.values);
+    const float r = inverse_root(squares / static_cast<float>(op.x.width) + op.epsilon);
+    MBRIDGE_UNROLL
+    for (int p = 0; p < Packs; ++p) {
+      if (!holds(p)) continue;
+      const Place at = layout.place(item, p);
+      if (at.column == 0) *op.inverse_rms.at<float>(at.row, at.head) = r;
+      const Pack<> weight = load<Access>(op.weight, {0, block_index().y, at.column});
+      Access::store(op.y, at, make_pack([&](int i) { return u[p][i] * r * weight[i]; }));
+    }
+  }
+};
+
+// Blocks stay for many items, and each leaves one row of partial sums for the weight's gradient.
+template <class Access, int Packs>
+struct NormBackwardKernel {
+  static constexpr int max_threads = most_members;
+  struct Shared {
+    float per_warp[max_threads / warp_size];
+    Pack<> dweight[max_threads];
+  };
+  using Raw = typename Access::template Raw<>;
+  ops::RmsNormBackward op;
+  Layout layout;
+  Tensor partials;
+
+  struct Inputs {
+    Raw x, dy, extra;  // extra is the gate or dsum
+  };
+
+  MBRIDGE_DEVICE Inputs fetch(Place at) const {
+    const ops::RmsNorm& f = op.forward;
+    return {Access::fetch(f.sum ? f.sum : f.x, at), Access::fetch(op.dy, at),
+            f.gate || op.dsum ? Access::fetch(f.gate ? f.gate : op.dsum, at) : Raw{}};
+  }
+
+  MBRIDGE_DEVICE Pack<> normed(const Inputs& in, float r) const {
+    const Pack<> x = Access::widen(in.x), gate = Access::widen(in.extra);
+    if (op.forward.gate) return make_pack([&](int i) { return x[i] * silu(gate[i]) * r; });
+    return make_pack([&](int i) { return x[i] * r; });
+  }
+
+  MBRIDGE_DEVICE void store(Place at, const Inputs& in, const Pack<>& du) const {
+    const Pack<> x = Access::widen(in.x), extra = Access::widen(in.extra);
+    if (op.forward.gate) {
+      Access::store(op.dgate, at, make_pack([&](int i) { return du[i] * x[i] * silu_slope(extra[i]); }));
+      Access::store(op.dx, at, make_pack([&](int i) { return du[i] * silu(extra[i]); }));
+    } else {
+      Access::store(op.dx, at, make_pack([&](int i) { return du[i] + extra[i]; }));
+    }
+  }
+
+  MBRIDGE_DEVICE void operator()(Shared& shared) const {
+    const ops::RmsNorm& f = op.forward;
+    const auto inside = [&](int pack) { return layout.column(pack) < f.x.width; };
+    Raw weights[Packs];
+    Pack<> dweight[Packs] = {};
+    MBRIDGE_UNROLL
+    for (int p = 0; p < Packs; ++p) {
+      weights[p] = inside(p) ? Access::fetch(f.weight, {0, block_index().y, layout.column(p)}) : Raw{};
+    }
+    for (int64_t first = block_index().x * layout.groups; first < layout.items;
+         first += grid_blocks().x * layout.groups) {
+      const int64_t item = first + layout.group();
+      const bool present = item < layout.items;
+      const Place head = layout.place(item, 0);
+      const float r = present ? *f.inverse_rms.at<float>(head.row, head.head) : 0;
+      Inputs in[Packs];
+      MBRIDGE_UNROLL
+      for (int p = 0; p < Packs; ++p) in[p] = present && inside(p) ? fetch(layout.place(item, p)) : Inputs{};
+      float along = 0;
+      MBRIDGE_UNROLL
+      for (int p = 0; p < Packs; ++p) {
+        const Pack<> n = normed(in[p], r), dy = Access::widen(in[p].dy);
+        const Pack<> term = make_pack([&](int i) { return dy[i] * n[i]; });
+        add_scaled(dweight[p], term);
+        along += dot(term, Access::widen(weights[p]));
+      }
+      along = group_reduce(along, Plus{}, layout.members, shared.per_warp) / static_cast<float>(f.x.width);
+      MBRIDGE_UNROLL
+      for (int p = 0; p < Packs; ++p) {
+        if (!present || !inside(p)) continue;
+        const Pack<> n = normed(in[p], r), dy = Access::widen(in[p].dy), weight = Access::widen(weights[p]);
+        store(layout.place(item, p), in[p], make_pack([&](int i) { return r * (dy[i] * weight[i] - n[i] * along); }));
+      }
+    }
+    if (!op.dweight) return;
+    MBRIDGE_UNROLL
+    for (int p = 0; p < Packs; ++p) {
+      shared.dweight[thread_index()] = dweight[p];
+      sync_block();
+      if (layout.group() == 0 && inside(p)) {
+        for (int g = 1; g < layout.groups; ++g)
+          add_scaled(dweight[p], shared.dweight[g * layout.members + thread_index()]);
+        Access::store_floats(partials, {block_index().x, block_index().y, layout.column(p)}, dweight[p]);
+      }
+      sync_block();
+    }
+  }
+};
+
+// Calls run(Access, packs per thread), each as a type.
+template <class Run>
+void choose_kernel(Context& context, const ops::RmsNorm& op, std::initializer_list<Tensor> tensors, Run run) {
+  constexpr int widest = most_members * pack_size * 4;
+  if (op.x.width > widest) fail("the CUDA back end normalises at most {} elements, not {}", widest, op.x.width);
+  if (op.gate && op.residual) fail("a norm takes a gate or a residual, not both");
+  if (!all_aligned(tensors)) {
+    context.note("own kernels, scalar access");
+    return run(Anywise{}, std::integral_constant<int, 4>{});
+  }
+  if (op.x.width > widest / 2) return run(Aligned{}, std::integral_constant<int, 4>{});
+  run(Aligned{}, std::integral_constant<int, 2>{});
+}
+
+}  // namespace
+
+template <>
+void enqueue(Context& context, const ops::RmsNorm& op) {
+  choose_kernel(context, op, {op.x, op.residual, op.gate, op.weight, op.sum, op.y}, [&](auto access, auto packs) {
+    const Layout layout(op, packs);
+    launch(context, layout.grid(op), NormKernel<decltype(access), decltype(packs)::value>{op, layout});
+  });
+}
+
+template <>
+void enqueue(Context& context, const ops::RmsNormBackward& op) {
+  const ops::RmsNorm& f = op.forward;
+  const auto run = [&](auto access, auto packs) {
+    const Layout layout(f, packs);
+    const int64_t resident = context.device().multiprocessors * std::max(1, 512 / (layout.members * layout.groups));
+    const Grid grid = layout.grid(f, std::max<int64_t>(1, resident / f.weight.heads));
+    const Tensor partials = context.scratch_matrix(DType::f32, grid.blocks.x, f.weight.count());
+    launch(
+        context, grid,
+        NormBackwardKernel<decltype(access), decltype(packs)::value>{op, layout, partials.with_heads(f.weight.heads)});
+    add_partials(context, partials, op.dweight);
+  };
+  choose_kernel(context, f, {f.sum ? f.sum : f.x, f.gate, f.weight, op.dy, op.dsum, op.dx, op.dgate}, run);
+}
+
+}  // namespace mbridge::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "core/backends/cuda/kernels/shared_ops.hpp"
+#include "core/backends/cuda/kernels/tiles.hpp"
+
+// The Mamba-2 scan in chunks of tokens. Inside a chunk it is masked attention, done as matrix products; between chunks
+// only the state passes. Chunks lie on a fixed grid, and a document boundary inside one just zeroes some decays.
+// A head wider than a tile is cut into parts, which share their steps and are otherwise independent.
+namespace mbridge::cuda::scan {
+
+constexpr int part_width = 64, state_width = 128;
+
+// fp32 tiles are twice as large, and shared memory is not.
+template <class Access>
+constexpr int chunk_tokens = Access::whole_packs ? 64 : 32;
+
+struct alignas(16) Step {
+  float size;
+  float log_decay;   // summed from the start of the chunk
+  float from_entry;  // how much of the state that enters the chunk reaches this token
+  float to_exit;     // how much of this token's input leaves the chunk
+};
+
+// What all the kernels of one scan share.
+struct Plan {
+  ops::Scan op;
+  int chunks, length, parts_per_head;
+  Step* steps;      // [heads, chunks * length]
+  int32_t* firsts;  // [chunks * length]: where each token's document starts, counted from the start of its chunk
+  Tensor states;    // [chunks * part_width, parts, state_width]: what enters each chunk
+  Tensor dstates;   // the gradient of what leaves each chunk
+
+  MBRIDGE_HOST_DEVICE int parts() const { return static_cast<int>(op.x.heads) * parts_per_head; }
+  MBRIDGE_HOST_DEVICE int parts_per_group() const { return parts() / static_cast<int>(op.b.heads); }
+  MBRIDGE_DEVICE Step* steps_of(int64_t head, int64_t chunk) const { return steps + (head * chunks + chunk) * length; }
+  MBRIDGE_DEVICE Place corner(int64_t chunk, int part) const {
+    return {chunk * length, part / parts_per_head, part % parts_per_head * part_width};
+  }
+};
+
+// Computes the steps and the states, and with dy the states' gradients too.
+template <class Access>
+Plan prepare_states(Context& context, const ops::Scan& op, const Tensor& dy);
+
+MBRIDGE_DEVICE float raw_step(const ops::Scan& op, int64_t token, int64_t head) {
+  return read(op.dt, token, 0, head) + op.dt_bias.at<float>()[head];
+}
+MBRIDGE_DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+MBRIDGE_DEVICE float rate_of(const ops::Scan& op, int64_t head) { return -expf(op.a_log.at<float>()[head]); }
+
+// One head's steps over a chunk, in shared memory.
+template <int Length>
+struct ChunkSteps {
+  Step steps[Length];
+  alignas(16) int32_t firsts[Length];
+
+  MBRIDGE_DEVICE void start_loading(const Plan& plan, int64_t head, int64_t chunk) {
+    const int i = thread_index();
+    if (i < Length) start_copy(&steps[i], plan.steps_of(head, chunk) + i);
+    if (i < Length / 4) start_copy(&firsts[4 * i], plan.firsts + chunk * Length + 4 * i);
+  }
+
+  MBRIDGE_DEVICE const Step& operator[](int i) const { return steps[i]; }
+
+  // How much of token `from`'s input reaches token `to`.
+  MBRIDGE_DEVICE float decay(int to, int from) const {
+    return from <= to && from >= firsts[to] ? fast_exp(steps[to].log_decay - steps[from].log_decay) : 0;
+  }
+};
+
+}  // namespace mbridge::cuda::scan

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "core/backends/cuda/context.hpp"
+
+namespace mbridge::cuda {
+
+// Dense products. Each returns false, having queued nothing, if cuBLASLt has no kernel for the case.
+class Cublas {
+ public:
+  Cublas();
+  Cublas(const Cublas&) = delete;
+  ~Cublas();
+
+  bool multiply(Context& context, const Product& product) { return run(context, product, nullptr); }
+  bool multiply(Context& context, const ops::QuantizedProduct& product);
+
+ private:
+  bool run(Context& context, const Product& product, const ops::QuantizedProduct* scales);
+
+  cublasLtHandle_t handle_ = nullptr;
+  std::map<std::vector<int64_t>, std::optional<cublasLtMatmulAlgo_t>> algorithms_;
+};
+
+}  // namespace mbridge::cuda

@@ -1,0 +1,102 @@
+// Sizes are chosen to be awkward: around tile and warp edges, odd, empty, and with padding between rows. Widths and
+// pads that are multiples of 8 take a back end's fast path in BF16, and the others its general one.
+#include "core/backends/suite/suite.hpp"
+
+namespace mbridge::suite {
+namespace {
+
+constexpr const char* in_both_dtypes[] = {
+    "add tokens=37 heads=3 width=24 scale=0.5 pad=8",
+    "add tokens=5 heads=2 width=13 pad=1",
+
+    "embedding tokens=131 width=72 ids=19 pad=8",
+    "embedding tokens=70 width=21 ids=40 first_id=9 pad=3",
+    "embedding tokens=0 width=8 ids=4",
+
+    "linear tokens=67 inputs=136 outputs=72 bias=1 pad=8",
+    "linear tokens=1 inputs=33 outputs=17 bias=1 pad=1",
+    "linear tokens=130 inputs=16 outputs=88 scale=2 accumulate=1",
+    "linear tokens=45 inputs=64 outputs=24 float_output=1 bias=1 frozen=1",
+    "linear tokens=0 inputs=16 outputs=8 bias=1",
+    "linear tokens=9 loads=0,1,131,0,64,7,0 inputs=72 outputs=136 bias=1 pad=8",
+    "linear tokens=0 loads=270,3 inputs=264 outputs=16 scale=0.5 accumulate=1",
+    "linear tokens=0 loads=2,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,5 inputs=8 outputs=8",
+    "linear tokens=2 loads=5,0,66 inputs=19 outputs=35 bias=1",
+    "linear tokens=6 loads=0,0 inputs=16 outputs=16 bias=1",
+
+    "fp8_linear scaling=delayed tokens=144 inputs=160 outputs=48 bias=1",
+    "fp8_linear scaling=current tokens=48 inputs=144 outputs=160 pad=8",
+    "fp8_linear scaling=current tokens=13 inputs=21 outputs=7 bias=1",
+    "fp8_linear scaling=blocks tokens=256 inputs=128 outputs=256",
+    "fp8_linear scaling=blocks tokens=144 inputs=272 outputs=160",
+    "fp8_linear scaling=blocks tokens=131 inputs=133 outputs=9 pad=1",
+
+    "norm tokens=37 width=1000 residual=1 pad=8",
+    "norm tokens=9 width=2688 epsilon=0.1",
+    "norm tokens=3 width=8200 residual=1",
+    "norm tokens=45 heads=7 width=128 pad=16",
+    "norm tokens=21 heads=3 width=512 gate=1 epsilon=1e-5",
+    "norm tokens=11 heads=2 width=27 gate=1 pad=1",
+    "norm tokens=300 width=5 residual=1",
+    "norm tokens=0 width=64",
+
+    "rope tokens=37 heads=5 width=128 pad=8",
+    "rope tokens=19 heads=3 width=192 turned=64 interleaved=1",
+    "rope tokens=7 heads=2 width=26 turned=22",
+    "rope tokens=7 heads=2 width=10 interleaved=1 pad=1",
+
+    "activation kind=swiglu tokens=37 width=136 pad=8",
+    "activation kind=swiglu tokens=3 width=13",
+    "activation kind=clamped_glu tokens=37 width=72",
+    "activation kind=relu_squared tokens=37 width=72 pad=8",
+
+    "attention documents=70,1,0,131,33,0 heads=4 kv_heads=2 width=64 pad=8",
+    "attention documents=150,20 longest=512 heads=4 kv_heads=1 width=64 window=33 sinks=1",
+    "attention documents=65,40 heads=2 width=192 value_width=128",
+    "attention documents=129 heads=2 kv_heads=1 width=128",
+    "attention documents=9,35 heads=3 kv_heads=1 width=24 value_width=16",
+    "attention documents=1,34 heads=3 width=10 value_width=7 window=2 sinks=1 pad=1",
+    "attention documents=0 heads=2 width=64",
+
+    "route tokens=37 experts=128 top_k=8 normalize=1 balance=0.01",
+    "route tokens=21 experts=160 top_k=6 groups=8 kept_groups=3 group_best=1 scale=16",
+    "route tokens=21 experts=256 top_k=8 sigmoid=1 bias=1 normalize=1 groups=8 kept_groups=4 scale=2.5 balance=0.1",
+    "route tokens=5 experts=3 top_k=3 sigmoid=1",
+
+    "dispatch tokens=131 width=264 experts=5 top_k=3 addend=1 pad=8",
+    "dispatch tokens=40 width=13 experts=12 top_k=6 first_expert=4 local=4 capacity=19",
+    "dispatch tokens=4200 width=8 experts=3 top_k=2",
+    "dispatch tokens=2 width=16 experts=9 top_k=1",
+    "dispatch tokens=0 width=16 experts=2 top_k=1",
+
+    "convolution documents=1,2,0,3,55,1,64,30 width=520 bias=1 pad=8",
+    "convolution documents=33,31,60 width=13 taps=3 pad=1",
+    "convolution documents=0 width=8",
+
+    "scan documents=200,1,0,55,70 heads=4 groups=2 width=64 state=128 pad=8",
+    "scan documents=64,64,3 heads=3 groups=1 width=80 state=16 least_step=0.02 greatest_step=0.3",
+    "scan documents=5,70 heads=2 groups=2 width=7 state=9 pad=1",
+    "scan documents=0 heads=2 groups=1 width=8 state=8",
+
+    "sharded_loss tokens=9 ids=40008 cut=20000",
+    "sharded_loss tokens=11 ids=37 cut=20 pad=1",
+    "linear_loss tokens=70 width=48 ids=520 chunk=32 pad=8",
+    "linear_loss tokens=13 width=24 ids=101 frozen=1",
+
+    "adamw count=40000 max_norm=1 step=3 others=100",
+    "adamw count=1031 max_norm=1000",
+    "adamw count=64 others=inf",
+    "adamw count=64 others=nan max_norm=1",
+};
+
+}  // namespace
+
+std::vector<std::string> standard_cases() {
+  std::vector<std::string> cases;
+  for (const std::string text : in_both_dtypes) {
+    for (const char* dtype : {" bf16", " fp32"}) cases.push_back(std::string(text).insert(text.find(' '), dtype));
+  }
+  return cases;
+}
+
+}  // namespace mbridge::suite

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "core/backends/backend.hpp"
+
+// The one suite that checks every back end against the references.
+namespace mbridge::suite {
+
+std::vector<std::string> standard_cases();
+
+struct Options {
+  bool compare = true;  // with the reference, which takes too long at a real model's sizes
+  bool time = false;
+  std::filesystem::path dump;  // a folder for the inputs and results, as raw fp32
+};
+
+struct Outcome {
+  std::string failure;  // empty if there was none
+  double error = 0;     // of the worst result, relative to the reference
+  OpPlan plan;
+  double forward_seconds = 0, backward_seconds = 0;
+};
+
+// Throws only for a case that is wrongly written.
+Outcome run_case(Backend& backend, const std::string& text, const Options& options = {});
+
+}  // namespace mbridge::suite

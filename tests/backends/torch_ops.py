@@ -1,0 +1,248 @@
+"""The op suite's recipes in PyTorch: the oracle for the references in float64, and the peer of the benchmarks.
+
+A recipe maps settings and inputs to results. Gradients come from autograd: input `dy` is the gradient of result `y`,
+a result named `objective` is differentiated as it is, and the gradient of input `x` is the result `dx`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Settings = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def by_document(s: Settings, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    lengths = [length for length in s["documents"] if length]
+    return [tensors] if len(lengths) == 1 else list(zip(*(tensor.split(lengths) for tensor in tensors), strict=True))
+
+
+def join(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def add(s: Settings, t: Tensors) -> Tensors:
+    y = s.get("scale", 1) * t["a"] + t["b"].unsqueeze(1)
+    return {"y": y, "widened": y}
+
+
+def embedding(s: Settings, t: Tensors) -> Tensors:
+    first = s.get("first_id", 0)
+    return {"y": F.embedding(t["ids"][0], F.pad(t["table"], (0, 0, first, first)) if first else t["table"])}
+
+
+def linear(s: Settings, t: Tensors) -> Tensors:
+    x, loads = t["x"], s.get("loads")
+    if not loads:
+        y = F.linear(x, t["weight"])
+    elif x.dtype == torch.bfloat16:
+        y = torch._grouped_mm(x, t["weight"].view(len(loads), -1, x.shape[1]).mT, offs=t["offsets"][0, 1:].int())
+    else:
+        *pieces, spare = x.split([*loads, s["tokens"]])
+        products = [F.linear(piece, weight) for piece, weight in zip(pieces, t["weight"].chunk(len(loads)), strict=True)]
+        y = torch.cat([*products, spare.new_zeros(len(spare), s["outputs"])])
+    if "scale" in s:
+        y = y * s["scale"]
+    if "bias" in t and loads:
+        y = y + F.pad(t["bias"].repeat_interleave(t["offsets"][0].diff(), 0), (0, 0, 0, s["tokens"]))
+    elif "bias" in t:
+        y = y + t["bias"]
+    return {"y": y + t["y"] if "y" in t else y}
+
+
+def fp8_linear(s: Settings, t: Tensors) -> Tensors:
+    results = {}
+
+    def encode(name: str, transposed: bool) -> Tensor:
+        x = t[name].detach().float()
+        x, key = (x.T, name + "t") if transposed else (x, name)
+        dtype = torch.float8_e5m2 if name == "dy" and s["scaling"] != "blocks" else torch.float8_e4m3fn
+        largest = torch.tensor(torch.finfo(dtype).max, device=x.device)
+        if s["scaling"] == "delayed":
+            scale, history = t[name + "_scale"].float(), t[name + "_history"][0].float()
+            newest = torch.maximum(history[0], x.abs().max())
+            results[name + "_history"] = torch.stack([0 * newest, newest, history[1]])
+            results[name + "_scale"] = 2 * torch.maximum(newest, history.max()) / largest
+        elif s["scaling"] == "current":
+            scale = results[key + "_scales"] = x.abs().max() / largest
+        else:
+            block = (128 if name == "weight" else 1, 128)
+            amax = F.max_pool2d(x.abs()[None], block, ceil_mode=True)[0]
+            scales = torch.exp2(torch.ceil(torch.log2((amax / largest).double()))).float()
+            results[key + "_scales"] = F.pad(scales, (0, -scales.shape[1] % 4)) if name == "weight" else scales.T
+            scale = scales.repeat_interleave(block[0], 0).repeat_interleave(128, 1)[: x.shape[0], : x.shape[1]]
+        results[key + "_codes"] = (x * scale.reciprocal()).clamp(-largest, largest).to(dtype).double()
+        return results[key + "_codes"] * scale
+
+    results["y"] = encode("x", False) @ encode("weight", False).T + (t["bias"].detach() if "bias" in t else 0)
+    results["dx"] = encode("dy", False) @ encode("weight", True).T
+    results["dweight"] = encode("dy", True) @ encode("x", True).T
+    return results
+
+
+def norm(s: Settings, t: Tensors) -> Tensors:
+    epsilon = s.get("epsilon", 1e-6)
+    if "gate" in t:
+        return {"y": F.rms_norm(t["x"] * F.silu(t["gate"]), (s["width"],), eps=epsilon) * t["weight"]}
+    total = t["x"] + t["residual"] if "residual" in t else t["x"]
+    y = F.rms_norm(total, (s["width"],), t["weight"][0], epsilon)
+    return {"y": y, "sum": total} if "residual" in t else {"y": y}
+
+
+def rope(s: Settings, t: Tensors) -> Tensors:
+    turned = s.get("turned", s["width"])
+    kept, x = t["x"].split([s["width"] - turned, turned], -1)
+    cos, sin = t["table"][t["positions"][0]].unsqueeze(1).to(x.dtype).chunk(2, -1)
+    a, b = (x[..., 0::2], x[..., 1::2]) if s.get("interleaved") else x.chunk(2, -1)
+    y = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if s.get("interleaved") else -2).flatten(-2)
+    return {"y": torch.cat([kept, y], -1) if turned < s["width"] else y}
+
+
+def activation(s: Settings, t: Tensors) -> Tensors:
+    if s["kind"] == "relu_squared":
+        return {"y": F.relu(t["x"]).square()}
+    gate, up = t["x"].chunk(2, -1)
+    if s["kind"] == "swiglu":
+        return {"y": F.silu(gate) * up}
+    gate = gate.clamp(max=7.01)
+    return {"y": gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7.01, 7.01) + 1)}
+
+
+def attention(s: Settings, t: Tensors) -> Tensors:
+    heads, width = s["heads"], s["width"]
+    kv_heads, value_width = s.get("kv_heads", heads), s.get("value_width", width)
+    pieces = []
+    for (qkv,) in by_document(s, t["qkv"]):
+        sections = qkv.split([heads * width, kv_heads * width, kv_heads * value_width], -1)
+        q, k, v = (x.unflatten(1, (n, -1)).transpose(0, 1)[None] for x, n in zip(sections, (heads, kv_heads, kv_heads)))
+        mask = None
+        if "window" in s or "sinks" in t:
+            seen = q.new_ones(len(qkv), len(qkv)).tril().triu(1 - s.get("window", len(qkv)))
+            mask = seen.log().expand(heads, -1, -1)
+        if mask is not None and "sinks" in t:
+            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+            mask = torch.cat([mask, t["sinks"].to(q.dtype).view(heads, 1, 1).expand(-1, len(qkv), 1)], -1)
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        pieces.append(y[0].transpose(0, 1))
+    return {"y": join(pieces)}
+
+
+def route(s: Settings, t: Tensors) -> Tensors:
+    scores = t["logits"].sigmoid() if s.get("sigmoid") else t["logits"].softmax(-1)
+    merits = (scores + t["bias"] if "bias" in t else scores).detach()
+    if "groups" in s:
+        grouped = merits.unflatten(1, (s["groups"], -1))
+        kept = grouped.topk(s.get("group_best", 2)).values.sum(-1).topk(s["kept_groups"]).indices
+        merits = (grouped + torch.full_like(grouped[..., 0], -math.inf).scatter(1, kept, 0)[..., None]).flatten(1)
+    experts = merits.topk(s["top_k"]).indices
+    weights = scores.gather(1, experts)
+    if s.get("normalize"):
+        weights = weights / weights.sum(-1, keepdim=True)
+    results = {"experts": experts, "weights": weights * s.get("scale", 1)}
+    if "counts" in t:
+        results["probabilities"] = scores / scores.sum(-1, keepdim=True)
+        results["objective"] = s["balance"] * (results["probabilities"] * t["counts"]).sum()
+    return results
+
+
+def dispatch(s: Settings, t: Tensors) -> Tensors:
+    local, top_k = s.get("local", s["experts"]), s["top_k"]
+    experts = t["experts"].flatten() - s.get("first_expert", 0)
+    drops = "local" in s or "capacity" in s
+    if drops:
+        chosen = experts[:, None] == torch.arange(local, device=experts.device)
+        counts = chosen.sum(0)
+        kept = (chosen & (chosen.cumsum(0) <= s.get("capacity", len(experts)))).any(1)
+        experts = experts.where(kept, local)
+    ordered, order = experts.sort(stable=True)
+    offsets = torch.searchsorted(ordered, torch.arange(local + 1, device=experts.device))
+    slots = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    rows, picked = t["x"][order // top_k], t["results"][slots]
+    if drops:
+        rows, picked, slots = rows * kept[order, None], picked * kept[:, None], slots.where(kept, -1)
+    y = (picked.view(-1, top_k, s["width"]) * t["weights"].to(picked.dtype)[..., None]).sum(1)
+    y = y + t["addend"] if "addend" in t else y
+    return {"slots": slots, "offsets": offsets, "counts": counts if drops else offsets.diff(), "rows": rows, "y": y}
+
+
+def convolution(s: Settings, t: Tensors) -> Tensors:
+    weight, bias = t["weight"][:, None], t["bias"][0] if "bias" in t else None
+    pieces = [
+        F.conv1d(x.T[None], weight, bias, padding=weight.shape[-1] - 1, groups=s["width"])[0, :, : len(x)].T
+        for (x,) in by_document(s, t["x"])
+    ]
+    return {"y": F.silu(join(pieces))}
+
+
+def decays(log_decays: Tensor) -> Tensor:
+    """[..., L] to [..., to, from]: the product of the decays after `from`, up to `to`."""
+    total = log_decays.cumsum(-1)
+    reaches = torch.ones(total.shape[-1], total.shape[-1], dtype=torch.bool, device=total.device).tril()
+    return (total[..., :, None] - total[..., None, :]).masked_fill(~reaches, -math.inf).exp()
+
+
+def scan(s: Settings, t: Tensors) -> Tensors:
+    """By chunks of 128 tokens, as the Mamba-2 paper has it, with each step a batched matrix product."""
+    steps = F.softplus(wide(t["dt"]) + t["dt_bias"]).clamp(s.get("least_step", 0), s.get("greatest_step", math.inf))
+    pieces = []
+    for document in by_document(s, t["x"], steps, t["b"].view(len(steps), s["groups"], -1), t["c"].view(len(steps), s["groups"], -1)):
+        tokens = len(document[0])
+        x, step, b, c = (F.pad(v, (0, 0) * (v.dim() - 1) + (0, -tokens % 128)).unflatten(0, (-1, 128)) for v in document)
+        # Axes: chunk z, tokens i and j, group g, head of the group h, head width p, state n.
+        u = (x * step[..., None]).to(x.dtype).unflatten(2, (s["groups"], -1))
+        log_decays = (-step * t["a_log"].exp()).unflatten(2, (s["groups"], -1)).permute(0, 2, 3, 1)
+        inside = decays(log_decays)
+        mix = (torch.einsum("zign,zjgn->zgij", c, b)[:, :, None] * inside).to(x.dtype)
+        y = torch.einsum("zghij,zjghp->zighp", mix, u)
+        leaving = torch.einsum("zjghp,zjgn->zghpn", u * inside[..., -1, :].permute(0, 3, 1, 2)[..., None].to(x.dtype), b)
+        across = decays(F.pad(log_decays.sum(-1).permute(1, 2, 0), (1, 0)))[..., :-1, 1:]
+        entering = torch.einsum("ghyz,zghpn->yghpn", across.to(x.dtype), leaving)
+        from_entry = log_decays.cumsum(-1).exp().permute(0, 3, 1, 2)[..., None].to(x.dtype)
+        y = y + torch.einsum("zign,zghpn->zighp", c, entering) * from_entry
+        pieces.append(y.flatten(2, 3).flatten(0, 1)[:tokens])
+    return {"y": join(pieces) + t["skip"].to(t["x"].dtype).T * t["x"]}
+
+
+def sharded_loss(s: Settings, t: Tensors) -> Tensors:
+    labels = t["labels"][0]
+    losses = F.cross_entropy(wide(t["logits"]), labels, reduction="none")
+    shards = {"low_losses": losses * (labels < s["cut"]), "high_losses": losses * (labels >= s["cut"])}
+    return {"losses": losses, "log_sums": t["logits"].logsumexp(-1), "objective": 0.5 * losses.sum(), **shards}
+
+
+def linear_loss(s: Settings, t: Tensors) -> Tensors:
+    losses = F.cross_entropy(wide(F.linear(t["x"], t["weight"])), t["labels"][0], reduction="none")
+    return {"losses": losses, "objective": 0.5 * losses.sum()}
+
+
+def adamw(s: Settings, t: Tensors) -> Tensors:
+    """In place. A step whose gradients are not finite is skipped, as PyTorch's gradient scaler does."""
+    master, gradient = t["master"], t["gradient"]
+    squares = torch.linalg.vector_norm(gradient).square() + s.get("others", 0)
+    if math.isfinite(s.get("others", 0)):
+        divisor = 2 * ((0.5 * squares.sqrt() + 1e-6) / s.get("max_norm", math.inf)).clamp(min=1)
+        if not master.is_cuda or master.dtype != torch.float32:
+            gradient /= divisor
+        optimizer = torch.optim.AdamW([master], lr=0.1, betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1, fused=True)
+        if master.is_cuda and master.dtype == torch.float32:
+            optimizer.grad_scale = divisor  # type: ignore[attr-defined, unused-ignore]
+        step = master.new_full((), s.get("step", 1) - 1, dtype=torch.float32)
+        optimizer.state[master] = {"step": step, "exp_avg": t["mean"], "exp_avg_sq": t["variance"]}
+        master.grad = gradient
+        optimizer.step()
+    gradient.zero_()
+    return {**t, "weight": master.bfloat16(), "sum_squares": squares}
+
+
+RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
+    recipe.__name__: recipe
+    for recipe in (activation, adamw, add, attention, convolution, dispatch, embedding, fp8_linear, linear, linear_loss, norm, rope, route, scan, sharded_loss)
+}

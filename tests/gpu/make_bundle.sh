@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# make_bundle.sh BUILD_FOLDER: packs what a GPU machine needs into BUILD_FOLDER/mbridge-gpu.tar.gz.
+set -euo pipefail
+
+build=$(readlink -f "$1")
+tests=$(dirname "$(dirname "$(readlink -f "$0")")")
+bundle=$build/mbridge-gpu
+
+rm -rf "$bundle"
+mkdir -p "$bundle"/{bin,libexec,lib/system,python}
+cp "$build/bin/mbridge" "$bundle/libexec/"
+cp -r "$build/lib/mbridge" "$bundle/lib/"
+cp "$tests/gpu/run.sh" "$bundle/"
+cp "$tests"/gpu/{benchmark,shapes}.py "$tests"/backends/torch_{case,ops}.py "$bundle/python/"
+mapfile -t binaries < <(find "$bundle/libexec" "$bundle/lib/mbridge" -type f \( -name mbridge -o -name '*.so' \))
+strip --strip-unneeded "${binaries[@]}"
+
+# Every library that these load travels too, except NVIDIA's and the C and C++ runtimes, which must match the driver.
+ldd "${binaries[@]}" | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
+  grep -Ev '/lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cuda|cudnn.*|cublas.*|nvrtc.*|nccl)\.so' |
+  xargs --no-run-if-empty cp --dereference --target-directory "$bundle/lib/system"
+
+cat >"$bundle/bin/mbridge" <<'END'
+#!/bin/sh
+bundle=$(dirname "$(readlink -f "$0")")/..
+LD_LIBRARY_PATH=$bundle/lib/system${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} exec "$bundle/libexec/mbridge" "$@"
+END
+chmod +x "$bundle/bin/mbridge"
+
+tar -C "$build" -czf "$bundle.tar.gz" mbridge-gpu
+du -h "$bundle.tar.gz"

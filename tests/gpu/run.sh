@@ -1,0 +1,83 @@
+#!/usr/bin/env bash
+# Runs the bundle's checks on this machine's GPU. It goes on past failures, and writes one report.
+set -uo pipefail
+
+usage() {
+  cat <<'END'
+Usage: run.sh [--report FILE] [STAGE ...]     Default: all stages, into report.txt
+  selftest    every op against its reference
+  experts     the expert products again, by the Ampere kernel and by a loop over cuBLASLt
+  memcheck    selftest under compute-sanitizer, for bad accesses
+  racecheck   our kernels that use shared memory under compute-sanitizer, for races
+  benchmark   real models' shapes, checked against PyTorch and timed beside it
+END
+}
+
+bundle=$(dirname "$(readlink -f "$0")")
+mbridge=$bundle/bin/mbridge
+python=${PYTHON:-python3}
+report=report.txt
+stages=()
+while (($#)); do
+  case $1 in
+    selftest | experts | memcheck | racecheck | benchmark) stages+=("$1") ;;
+    --report) report=${2:?--report needs a file} && shift ;;
+    -h | --help) usage && exit 0 ;;
+    *) usage >&2 && exit 2 ;;
+  esac
+  shift
+done
+((${#stages[@]})) || stages=(selftest experts memcheck racecheck benchmark)
+
+# NVIDIA's libraries may be installed only as Python packages, beside PyTorch.
+libraries=$("$python" -c 'import glob, nvidia
+print(":".join(path for root in nvidia.__path__ for path in glob.glob(root + "/*/lib")))' 2>/dev/null)
+export LD_LIBRARY_PATH=${libraries:+$libraries:}${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64
+
+readonly skipped=77
+limited() { timeout 590 "$@"; }
+
+sanitize() {
+  command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer is not on the PATH" && return $skipped; }
+  limited compute-sanitizer --error-exitcode 1 --print-limit 10 "$@" "$mbridge" selftest --device cuda | grep -v '^ok'
+}
+
+run_stage() {
+  local way status=0
+  case $1 in
+    selftest) limited "$mbridge" selftest --device cuda ;;
+    experts)
+      for way in ampere loop; do
+        MBRIDGE_CUDA_EXPERTS=$way limited "$mbridge" selftest --device cuda --only loads= || status=1
+      done
+      return $status
+      ;;
+    # The libraries probe the driver with calls that may fail. Ours are all checked.
+    memcheck) sanitize --tool memcheck --report-api-errors no ;;
+    racecheck) sanitize --tool racecheck --kernel-name kns=mbridge ;;
+    benchmark)
+      "$python" -c 'import torch' || return $skipped
+      PYTHONPATH=$bundle/python limited "$python" -u "$bundle/python/benchmark.py" "$mbridge"
+      ;;
+  esac
+}
+
+run_stages() {
+  local stage started summary=() status=0
+  nvidia-smi --query-gpu=name,driver_version,power.limit --format=csv
+  for stage in "${stages[@]}"; do
+    printf '\n== %s\n' "$stage"
+    started=$SECONDS
+    run_stage "$stage"
+    case $? in
+      0) summary+=("$stage: passed in $((SECONDS - started)) s") ;;
+      "$skipped") summary+=("$stage: skipped") ;;
+      *) summary+=("$stage: FAILED after $((SECONDS - started)) s") && status=1 ;;
+    esac
+  done
+  printf '\n== summary\n'
+  printf '%s\n' "${summary[@]}"
+  return $status
+}
+
+run_stages 2>&1 | tee "$report"
