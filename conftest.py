@@ -1,5 +1,7 @@
 """Fixtures for every Python test, the plugins' own included. They drive the built program from outside."""
 
+import importlib.util
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -31,6 +33,9 @@ class Program:
             assert text in result.stderr
         return result
 
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "--json").stdout)
+
 
 @pytest.fixture
 def mbridge():
@@ -48,3 +53,24 @@ def hf_model(tmp_path):
         return tmp_path / name
 
     return save
+
+
+@pytest.fixture(scope="session")
+def megatron():
+    """Real Megatron-Core and Megatron-LM on the CPU."""
+    if importlib.util.find_spec("megatron") is None:
+        assert not os.environ.get("CI"), "CI must run the tests that need Megatron-Core"
+        pytest.skip("Megatron-Core is not installed; it needs Python 3.12")
+    from real_megatron import RealMegatron
+
+    server = RealMegatron()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def family_checks(mbridge, request, tmp_path):
+    """What each plugin's own test asks of its models."""
+    from family_checks import FamilyChecks
+
+    return FamilyChecks(mbridge, lambda: request.getfixturevalue("megatron"), tmp_path)

@@ -12,6 +12,6 @@ constexpr const char* kCommonFile = "common.pt";
 Json read_saved_arguments(const Bytes& archive);
 
 // The least that Megatron-LM, Megatron-Bridge and ms-swift all accept.
-std::string common_state_archive(int64_t iteration);
+std::string common_state_archive(int64_t iteration, const Json& settings);
 
 }  // namespace mbridge

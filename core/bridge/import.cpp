@@ -55,7 +55,7 @@ Output plan_import(const Model& model, const ConversionOptions& options) {
   output.side_files.push_back({carried + kConfigFile, config_text(model, model.hf_layout.dtype.value_or(dtype))});
   output.side_files.push_back({folder + kProvenanceFile, dump_json(provenance)});
   output.side_files.push_back({folder + kRunConfigFile, write_run_config(model.raw_settings, dtype)});
-  output.side_files.push_back({folder + kCommonFile, common_state_archive(kIteration)});
+  output.side_files.push_back({folder + kCommonFile, common_state_archive(kIteration, model.settings)});
   output.side_files.push_back({folder + torch_dist::kIndexFile, std::move(index)});
   output.side_files.push_back({folder + torch_dist::kMarkerFile, std::string(torch_dist::kMarker)});
   output.side_files.push_back({kTrackerFile, std::to_string(kIteration)});

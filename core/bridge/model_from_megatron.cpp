@@ -3,6 +3,7 @@
 #include "core/bridge/megatron_keys.hpp"
 #include "core/bridge/megatron_names.hpp"
 #include "core/bridge/model.hpp"
+#include "core/bridge/paired_layers.hpp"
 #include "core/bridge/rank_files.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/bridge/tokenizer.hpp"
@@ -55,10 +56,8 @@ void forget_mtp(Json& values) {
   }
 }
 
-void settle_config(Model& model, const ModelOptions& options, int64_t rows, const Registry& registry) {
-  SavedSettings saved = model.checkpoint.saved;
-  saved.apply(options.settings);
-  if (options.drop_mtp) forget_mtp(saved.values);
+void settle_config(Model& model, const SavedSettings& saved, const ModelOptions& options, int64_t rows,
+                   const Registry& registry) {
   const Path folder = options.reference ? options.reference->hf_folder : model.checkpoint.hf_folder;
   if (options.reference && folder.empty()) fail("the reference {} has no {}", options.reference->name, kConfigFile);
   const TokenizerFacts tokenizer =
@@ -100,7 +99,11 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   const int64_t rows = shards ? shards->vocabulary_rows() : embedding ? stored.tensor(*embedding).shape[0] : 0;
   if (rows == 0)
     fail("{} has no {}. Is it an adapter, or not a language model?", checkpoint.folder.string(), kEmbedding);
-  settle_config(model, options, rows, registry);
+  SavedSettings saved = checkpoint.saved;
+  saved.apply(options.settings);
+  if (options.drop_mtp) forget_mtp(saved.values);
+  const bool paired = join_paired_layers(saved);
+  settle_config(model, saved, options, rows, registry);
 
   model.hf_layout = HfLayout::from_provenance(checkpoint.provenance);
   const bool reference_has_files = options.reference && !options.reference->is_megatron;
@@ -108,8 +111,11 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   model.description = model.architecture->describe(model.settings, form_chooser(options, files, model.hf_layout.forms));
 
   TensorAudit audit(stored);
-  const auto mapping = shards ? shards->match(model.description, options.drop_mtp, audit)
-                              : match_keys(stored, model.description, count_of(model.settings, "num_layers"), audit);
+  const Description renamed = paired ? with_paired_names(model.description) : Description();
+  const Description& as_stored = paired ? renamed : model.description;
+  const auto mapping = shards ? shards->match(as_stored, options.drop_mtp, audit)
+                              : match_keys(stored, as_stored, count_of(model.settings, "num_layers"), audit);
+  mapping->tensors[kParameters] = model.description.parameters();
   bool mtp_at_fault = std::any_of(audit.missing_names().begin(), audit.missing_names().end(), is_mtp);
   for (size_t i = 0; i < stored.tensors().size(); ++i) {
     if (!is_mtp(stored.tensor(i).name)) continue;
