@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(mbridge VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MBRIDGE_TESTS "Build the tests" ON)
+option(MBRIDGE_FUZZERS "Build the fuzzers, and everything under ASan and UBSan (needs Clang)" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,6 +16,10 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(MBRIDGE_FUZZERS)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 include(third_party/dependencies.cmake)
 include(core/targets.cmake)

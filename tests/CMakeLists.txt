@@ -1,3 +1,6 @@
 add_subdirectory(backends)
+add_subdirectory(fuzz)
 add_subdirectory(hub)
+add_subdirectory(plugin_loading)
 add_subdirectory(quantised)
+add_subdirectory(unit)

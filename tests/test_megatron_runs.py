@@ -76,16 +76,25 @@ def test_a_missing_rank_is_noticed(saved_by_megatron, mbridge, tmp_path):
 
 
 def test_a_transformer_that_ran_as_a_hybrid_model(saved_by_megatron, family_checks):
-    hybrid = ["--hybrid-layer-pattern=*E*E", "--spec", "megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"]
+    hybrid = [
+        "--hybrid-layer-pattern=*E*E",
+        "--spec",
+        "megatron.core.models.hybrid.hybrid_layer_specs",
+        "hybrid_stack_spec",
+    ]
     hf, run = saved_by_megatron("qwen3_moe", words=hybrid, without=["--num-layers"])
     assert_exports_as(family_checks, run, hf)
 
 
-def test_a_rope_factor_that_the_training_script_may_have_ignored_is_left_open(saved_by_megatron, family_checks, mbridge):
+def test_a_rope_factor_that_the_training_script_may_have_ignored_is_left_open(
+    saved_by_megatron, family_checks, mbridge
+):
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope["original_max_position_embeddings"] = 8192
     hf, run = saved_by_megatron("llama", rope_parameters=rope, max_position_embeddings=65536)
-    mbridge.refuses("export", "--megatron-path", run, "--hf-path", run.parent / "out", naming="--set rope_scaling_factor=")
+    mbridge.refuses(
+        "export", "--megatron-path", run, "--hf-path", run.parent / "out", naming="--set rope_scaling_factor="
+    )
     assert_exports_as(family_checks, run, hf, "--set", "rope_scaling_factor=32")
     assert hf_files.config(family_checks.exported(run, "--set", "rope_scaling_factor=8"))["rope_scaling"]["factor"] == 8
 

@@ -14,7 +14,7 @@
 namespace mbridge::pickle {
 
 constexpr uint64_t kMaxBytes = uint64_t{4} << 30;
-constexpr size_t kMaxLiveValues = 8'000'000;
+constexpr size_t kMaxLiveValues = 32'000'000;
 
 enum class Kind : uint8_t { text, bytes, tuple, list, dict, global, object, persistent };
 

@@ -58,7 +58,9 @@ def test_mtp_blocks_survive_or_are_dropped_on_request(hf_model, family_checks):
     family_checks.round_trip(hf)
     assert family_checks.config_is_inferred(hf)["mtp_hybrid_override_pattern"] == "*E"
     back = family_checks.exported(family_checks.imported(hf)[0], "--drop-mtp")
-    hf_files.assert_same_bits(back, {name: t for name, t in hf_files.tensors(hf).items() if not name.startswith("mtp.")})
+    hf_files.assert_same_bits(
+        back, {name: t for name, t in hf_files.tensors(hf).items() if not name.startswith("mtp.")}
+    )
     assert hf_files.config(back)["num_nextn_predict_layers"] == 0
 
 
@@ -73,7 +75,9 @@ def test_a_cast_does_not_narrow_the_tensors_that_need_precision(hf_model, family
     hf = hf_model("nemotron_h", dtype=torch.float32)
     delicate = ("A_log", ".D", "dt_bias", "e_score_correction_bias")
     expected = {name: t if name.endswith(delicate) else t.bfloat16() for name, t in hf_files.tensors(hf).items()}
-    hf_files.assert_same_bits(family_checks.exported(family_checks.imported(hf)[0], "--torch-dtype", "bfloat16"), expected)
+    hf_files.assert_same_bits(
+        family_checks.exported(family_checks.imported(hf)[0], "--torch-dtype", "bfloat16"), expected
+    )
 
 
 @pytest.mark.parametrize(

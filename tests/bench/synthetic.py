@@ -77,7 +77,10 @@ def layer_shapes(config: Config) -> Shapes:
         shapes |= {f"self_attn.{name}_proj.bias": [count] for name, count in (rows | {"o": hidden}).items()}
         shapes |= {"self_attn.sinks": [heads], "mlp.router.weight": [experts, hidden], "mlp.router.bias": [experts]}
         for name, inputs, outputs in (("gate_up_proj", hidden, 2 * width), ("down_proj", width, hidden)):
-            shapes |= {f"mlp.experts.{name}": [experts, inputs, outputs], f"mlp.experts.{name}_bias": [experts, outputs]}
+            shapes |= {
+                f"mlp.experts.{name}": [experts, inputs, outputs],
+                f"mlp.experts.{name}_bias": [experts, outputs],
+            }
         return shapes
     shapes |= {"self_attn.q_norm.weight": [head], "self_attn.k_norm.weight": [head]}
     if config["model_type"] == "qwen3":

@@ -12,11 +12,15 @@ class FamilyChecks:
     def imported(self, hf):
         """The checkpoint, and the Megatron-LM arguments that we give for it."""
         checkpoint = self.folder / "imported"
-        report = self.mbridge.json("import", "--hf-model", hf, "--megatron-path", checkpoint, "--megatron-args", "--overwrite")
+        report = self.mbridge.json(
+            "import", "--hf-model", hf, "--megatron-path", checkpoint, "--megatron-args", "--overwrite"
+        )
         return checkpoint, report["megatron_args"]
 
     def exported(self, checkpoint, *options):
-        self.mbridge("export", "--megatron-path", checkpoint, "--hf-path", self.folder / "exported", "--overwrite", *options)
+        self.mbridge(
+            "export", "--megatron-path", checkpoint, "--hf-path", self.folder / "exported", "--overwrite", *options
+        )
         return self.folder / "exported"
 
     def round_trip(self, hf):

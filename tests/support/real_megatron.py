@@ -41,7 +41,9 @@ class RealMegatron:
             files = {"tokens": Path(scratch, "tokens.safetensors"), "output": Path(scratch, "logits.safetensors")}
             save_file({"input_ids": hf_files.TOKENS}, files["tokens"])
             layout = {"tp": tp, "pp": pp, "ep": ep, "etp": etp}
-            self.run("oracle", pp * math.lcm(tp, ep * etp), hf_config=hf_config, checkpoint=checkpoint, **files, **layout)
+            self.run(
+                "oracle", pp * math.lcm(tp, ep * etp), hf_config=hf_config, checkpoint=checkpoint, **files, **layout
+            )
             return load_file(files["output"])["logits"].clone()
 
     def compare(self, hf, words, ranks=1):
@@ -51,4 +53,9 @@ class RealMegatron:
         return self.run("compare", ranks, words=[*ON_CPU, *options, *words])
 
     def resave(self, words, run, vocab, ranks=1, file_format="torch_dist"):
-        self.run("resave", ranks, words=[*ON_CPU, f"--vocab-size={vocab}", f"--save={run}", "--save-interval=1", *words], file_format=file_format)
+        self.run(
+            "resave",
+            ranks,
+            words=[*ON_CPU, f"--vocab-size={vocab}", f"--save={run}", "--save-interval=1", *words],
+            file_format=file_format,
+        )

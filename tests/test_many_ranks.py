@@ -1,0 +1,150 @@
+"""One job shared by the ranks of a real mpirun."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import synthetic
+
+pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+
+MODEL = synthetic.MOE | {"vocab_size": 4096, "num_experts": 8}  # 260 MB
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+LOOPBACK = ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"]
+
+
+@pytest.fixture
+def jobs(mbridge, tmp_path):
+    """The words of each command but for its destination, and what one process makes of them."""
+    hf = synthetic.write_model(tmp_path / "hf", MODEL)
+    words = {
+        "import": ["import", "--hf-model", hf, "--megatron-path"],
+        "export": ["export", "--megatron-path", tmp_path / "import", "--hf-path"],
+    }
+    for name, each in words.items():
+        mbridge(*each, tmp_path / name)
+    yield words
+    subprocess.run(["rm", "-rf", *tmp_path.iterdir()], check=True)
+
+
+def launch(mbridge, ranks, *words, how=LOOPBACK, prefix=()):
+    command = [*prefix, *MPIRUN, *how, "-n", str(ranks), *mbridge.command(*words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process, status=0):
+    output, messages = process.communicate(timeout=60)
+    assert (process.returncode != 0) == bool(status), messages
+    return output, messages
+
+
+def assert_same_files(folder, expected):
+    subprocess.run(["diff", "-r", folder, expected], check=True)
+    assert not list(folder.parent.glob(".*.partial"))
+
+
+@pytest.mark.parametrize("command", ["import", "export"])
+def test_ranks_split_the_bytes_and_give_what_one_process_does(mbridge, jobs, tmp_path, command):
+    output, messages = finish(launch(mbridge, 3, *jobs[command], tmp_path / "out", "--verbose"))
+    shares = [int(count) for count in re.findall(r"rank \d of 3 writes (\d+) bytes", messages)]
+    assert len(shares) == 3
+    assert max(shares) < 1.3 * min(shares)
+    assert len(output.splitlines()) == 1
+    assert_same_files(tmp_path / "out", tmp_path / command)
+
+
+def test_one_ranks_error_ends_the_job_with_its_message(mbridge, jobs, tmp_path):
+    with (tmp_path / "import/iter_0000001/__0_0.distcp").open("r+b") as shard:
+        shard.seek(-1_000_000, os.SEEK_END)
+        shard.write(b"damage")
+    _, messages = finish(launch(mbridge, 3, *jobs["export"], tmp_path / "out"), status=1)
+    assert re.search(r"rank 2: .*__0_0.distcp is damaged", messages)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_killed_rank_ends_the_job_and_another_number_of_ranks_resumes_it(mbridge, jobs, tmp_path):
+    process = launch(mbridge, 2, *jobs["import"], tmp_path / "out", "--threads=1")
+    while not list(tmp_path.glob(".out.partial/*/finished/*")):
+        assert process.poll() is None
+    ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    os.kill(int(ranks[-1]), signal.SIGKILL)
+    killed = time.monotonic()
+    assert "rank 1" in finish(process, status=1)[1]
+    assert time.monotonic() - killed < 30
+    assert not (tmp_path / "out").exists()
+    assert "resuming" in finish(launch(mbridge, 3, *jobs["import"], tmp_path / "out"))[1]
+    assert_same_files(tmp_path / "out", tmp_path / "import")
+
+
+def test_ranks_that_planned_different_jobs_write_nothing_whole(mbridge, jobs, tmp_path):
+    words = [*jobs["import"], tmp_path / "out"]
+    process = launch(mbridge, 1, *words, ":", "-n", 1, *mbridge.command(*words, "--torch-dtype=float16"))
+    assert "planned another job" in finish(process, status=1)[1]
+    assert not (tmp_path / "out").exists()
+
+
+def test_ranks_that_mpi_does_not_join_never_run_as_separate_copies(mbridge, hf_model, tmp_path):
+    words = ["import", "--hf-model", hf_model(), "--megatron-path", tmp_path / "out"]
+    alone = {"OMPI_MCA_btl": "self", "OMPI_MCA_pml": "ob1", "OMPI_MCA_ess_singleton_isolated": "1"}
+    mbridge.refuses(*words, naming="srun --mpi=pmix", env=os.environ | alone | {"SLURM_STEP_NUM_TASKS": "4"})
+
+
+def test_a_single_process_loads_neither_mpi_nor_curl(mbridge, hf_model, tmp_path):
+    result = mbridge("import", "--hf-model", hf_model(), "--megatron-path", tmp_path / "out", env={"LD_DEBUG": "files"})
+    assert "llama.so" in result.stderr
+    assert not re.search("libmpi|libcurl|libcuda|libpython", result.stderr)
+
+
+@contextlib.contextmanager
+def two_hosts():
+    """Two network namespaces of our own, joined by a cable and to nothing else. Each is named by its address."""
+    hosts = [f"10.{200 + os.getpid() % 50}.{os.getpid() // 50 % 250}.{number}" for number in (1, 2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", hosts[0]], capture_output=True).returncode:
+        pytest.skip("making a network namespace needs root and iproute2")
+    try:
+        steps = [f"netns add {hosts[1]}", f"link add cable netns {hosts[0]} type veth peer name cable netns {hosts[1]}"]
+        for host in hosts:
+            steps += [
+                f"-n {host} {step}" for step in (f"addr add {host}/24 dev cable", "link set cable up", "link set lo up")
+            ]
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield hosts
+    finally:
+        for host in hosts:
+            subprocess.run(["ip", "netns", "delete", host])
+
+
+def test_across_two_network_namespaces(mbridge, jobs, tmp_path):
+    agent = tmp_path / "agent"  # stands in for ssh
+    agent.write_text(
+        '#!/bin/sh\nhost=$1; shift\nexec ip netns exec "$host" unshare --uts sh -c "hostname second; $*"\n'
+    )
+    agent.chmod(0o755)
+    with two_hosts() as hosts:
+        how = [
+            "--host",
+            ",".join(hosts),
+            "--mca",
+            "plm_rsh_agent",
+            str(agent),
+            "--mca",
+            "btl",
+            "self,tcp",
+            "--mca",
+            "pml",
+            "ob1",
+        ]
+        how += ["--mca", "oob_tcp_if_include", "cable", "--mca", "btl_tcp_if_include", "cable", "--display-map"]
+        process = launch(
+            mbridge, 2, *jobs["export"], tmp_path / "out", how=how, prefix=["ip", "netns", "exec", hosts[0]]
+        )
+        assert f"Data for node: {hosts[1]}" in finish(process)[0]
+    assert_same_files(tmp_path / "out", tmp_path / "export")

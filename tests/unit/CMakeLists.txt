@@ -1,0 +1,1 @@
+mbridge_test(stream SOURCES box_copy_test.cpp stream_test.cpp USES mbridge_bridge PkgConfig::hwy)
