@@ -1,4 +1,4 @@
 mbridge_library(precision
-  SOURCES box_copy.cpp vector_kernels.cpp
+  SOURCES block_kernels.cpp box_copy.cpp vector_kernels.cpp
   USES mbridge_base
   PRIVATE PkgConfig::hwy)
