@@ -1,5 +1,7 @@
 #include "apps/mbridge/flags.hpp"
 
+#include "core/bridge/quantised/output_formats.hpp"
+
 namespace mbridge::app {
 namespace {
 
@@ -35,6 +37,12 @@ void ModelFlags::add_to(Command& command) {
       .flag("--drop-mtp", drop_mtp, "Leave out multi-token prediction layers, in the config too");
 }
 
+ModelOptions ModelFlags::options() const {
+  ModelOptions result{.settings = settings, .model_type = model_type, .drop_mtp = drop_mtp};
+  if (kDTypeSpellings.contains(dtype)) result.decoded_dtype = kDTypeSpellings.at(dtype);
+  return result;
+}
+
 void OutputFlags::add_to(Command& command) {
   command.flag("--overwrite", overwrite, "Replace the destination, once the new one is whole")
       .flag("--dry-run", dry_run, "Check the model and print the plan; read no weights")
@@ -47,9 +55,16 @@ ConversionOptions OutputFlags::options(const CommonFlags& common) const {
 }
 
 void ConversionFlags::add_to(Command& command) {
+  std::vector<std::string> formats = quantised::output_format_names();
+  formats.emplace_back(quantised::kSourceFormat);
+  command.choice("--quantize", quantise, formats, "Quantise a Hugging Face output; source is the format of --hf-model");
+  add_all_but_quantise(command);
+}
+
+void ConversionFlags::add_all_but_quantise(Command& command) {
   std::vector<std::string> dtypes{"auto"};
   for (const auto& [name, each] : kDTypeSpellings) dtypes.push_back(name);
-  command.choice("--torch-dtype", dtype, dtypes, "Cast the weights (default: each keeps its own)");
+  command.choice("--torch-dtype", model.dtype, dtypes, "Cast the weights (default: each keeps its own)");
   output.add_to(command);
   model.add_to(command);
   common.add_to(command);
@@ -68,8 +83,9 @@ void ConversionFlags::add_to(Command& command) {
 
 ConversionOptions ConversionFlags::options() const {
   ConversionOptions result = output.options(common);
-  if (kDTypeSpellings.contains(dtype))
-    result.recorded["torch_dtype"] = name_of(result.dtype.emplace(kDTypeSpellings.at(dtype)));
+  if (kDTypeSpellings.contains(model.dtype))
+    result.recorded["torch_dtype"] = name_of(result.dtype.emplace(kDTypeSpellings.at(model.dtype)));
+  if (!quantise.empty()) result.recorded["quantize"] = result.quantise = quantise;
   if (!model.settings.empty()) result.recorded["set"] = model.settings;
   if (model.drop_mtp) result.recorded["drop_mtp"] = true;
   return result;

@@ -24,9 +24,10 @@ struct ModelFlags {
   std::vector<std::string> settings;
   std::string model_type;
   bool drop_mtp = false;
+  std::string dtype;  // a flag only of conversions
 
   void add_to(Command& command);
-  ModelOptions options() const { return {.settings = settings, .model_type = model_type, .drop_mtp = drop_mtp}; }
+  ModelOptions options() const;
 };
 
 struct OutputFlags {
@@ -45,11 +46,12 @@ struct ConversionFlags {
   CommonFlags common;
   ModelFlags model;
   OutputFlags output;
+  std::string quantise;
   std::string source;
-  std::string dtype;
   ParallelSizes sizes;
 
   void add_to(Command& command);
+  void add_all_but_quantise(Command& command);
   ConversionOptions options() const;
 };
 

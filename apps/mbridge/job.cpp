@@ -2,6 +2,7 @@
 
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/quantised/error_report.hpp"
 #include "core/bridge/training_arguments.hpp"
 #include "core/parallel/launch.hpp"
 
@@ -27,6 +28,7 @@ Json to_json(const Output& output, const Outcome& outcome, const JobReport& repo
   if (report.architecture != nullptr)
     json.update({{"model_type", report.architecture->model_type}, {"plugin", report.architecture->plugin_name}});
   if (!report.training_arguments.empty()) json["megatron_args"] = report.training_arguments;
+  if (output.quantisation_report) json["quantisation"] = output.quantisation_report();
   return json;
 }
 
@@ -71,7 +73,8 @@ void write_and_report(const Output& output, const OutputOptions& options, Team& 
     return print_result(report.one_line ? json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"
                                         : dump_json(json));
   }
-  const std::string text = summary(output, outcome, report, options.dry_run, seconds);
+  std::string text = summary(output, outcome, report, options.dry_run, seconds);
+  if (output.quantisation_report) text += quantised::describe_errors(output.quantisation_report());
   if (report.training_arguments.empty()) return print_result(printable(text));
   log::info("{}", trim(text));
   print_result(shell_words(report.training_arguments));

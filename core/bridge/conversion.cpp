@@ -3,12 +3,15 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/comparison.hpp"
+#include "core/bridge/quantised/encoded_source.hpp"
 #include "core/io/crc.hpp"
 
 namespace mbridge {
 
 Output plan_model_output(const std::string& verb, const Model& model, std::shared_ptr<const Source> source,
                          const ConversionOptions& options) {
+  if (!options.quantise.empty() && dynamic_cast<const quantised::EncodedSource*>(source.get()) == nullptr)
+    throw UsageError("--quantize is for an output that is a whole Hugging Face model");
   Output output{.verb = verb, .source = std::move(source), .inputs = {model.checkpoint.folder}};
   if (model.was_read()) output.inputs.emplace_back(model.origin);
   for (const SideFile& file : model.side_files) output.inputs.push_back(file.copied_from);
@@ -18,8 +21,8 @@ Output plan_model_output(const std::string& verb, const Model& model, std::share
   }
   output.identity = fingerprint(read_text(model.architecture->plugin_file)) + show(model.description.forms);
   output.check_source = [&model, threads = options.output.threads] {
-    const Source& stored = *model.checkpoint.stored;
     for (const auto& [copy, original] : model.stored_copies) {
+      const Source& stored = *model.stored_values;
       if (compare_pairs(stored, stored, {{copy, original}}, {.threads = threads}).differences.empty()) continue;
       fail(
           "{} differs from {} in {}, but the config makes them one tensor in Megatron, so one would be lost. Untie "

@@ -8,13 +8,14 @@ namespace mbridge {
 
 struct ConversionOptions {
   std::optional<DType> dtype;  // otherwise each tensor keeps its own
+  std::string quantise;        // a format for an export, or "source"; empty for plain weights
   uint64_t max_shard_bytes = 5'000'000'000;
   Json recorded = Json::object();  // the user's options, for the provenance
   OutputOptions output;
 };
 
 Output plan_import(const Model& model, const ConversionOptions& options);
-Output plan_export(const Model& model, const ConversionOptions& options);
+Output plan_export(const Model& model, const ConversionOptions& options, const std::string& verb = "export");
 
 // A `torch_dist` checkpoint without its optimizer state. It needs no plugin.
 Output plan_strip(const Checkpoint& checkpoint, const ConversionOptions& options);

@@ -2,6 +2,7 @@
 #include "core/base/threads.hpp"
 #include "core/bridge/comparison.hpp"
 #include "core/bridge/conversion.hpp"
+#include "core/bridge/quantised/quantise.hpp"
 #include "core/formats/hf_weights.hpp"
 
 namespace mbridge {
@@ -25,24 +26,55 @@ void choose_dtypes(const Model& model, MappedSource& view, const ConversionOptio
   for (size_t i = 0; i < dtypes.size(); ++i) view.set_dtype(i, dtypes[i]);
 }
 
+// A model that is only being quantised or decoded need not pass through Megatron's layout and back.
+std::shared_ptr<MappedSource> plain_tensors(const Model& model, const ConversionOptions& options) {
+  const bool direct = model.parameters == model.parameters_as_stored && (model.decoded || !options.quantise.empty());
+  auto view = direct ? std::make_shared<MappedSource>(model.stored_values,
+                                                      quantised::identity_mapping(model.description.hf_tensors()), 1)
+                     : model.hf_view();
+  choose_dtypes(model, *view, options);
+  return view;
+}
+
+struct Exported {
+  std::shared_ptr<const Source> tensors;
+  std::string config;
+  std::vector<SideFile> side_files;
+  std::function<Json()> quantisation_report;
+};
+
+Exported exported(const Model& model, const ConversionOptions& options) {
+  const std::shared_ptr<const Source> plain = plain_tensors(model, options);
+  const std::string text = config_text(model, main_dtype(*plain));
+  if (options.quantise.empty()) return {plain, text};
+  const quantised::QuantisedModel result = quantised::quantise(model, plain, options);
+  Json config = parse_json_object(text, model.origin);
+  config.update(result.config_entries);
+  return {result.tensors, dump_json(config), result.side_files,
+          [tensors = result.tensors] { return tensors->errors().to_json(); }};
+}
+
 }  // namespace
 
-Output plan_export(const Model& model, const ConversionOptions& options) {
-  const std::shared_ptr<MappedSource> view = model.hf_view();
-  choose_dtypes(model, *view, options);
+Output plan_export(const Model& model, const ConversionOptions& options, const std::string& verb) {
+  const std::optional<Model> unfused = quantised::unfused_for_format(model, options);
+  const Exported result = exported(unfused ? *unfused : model, options);
+  const std::shared_ptr<const Source>& view = result.tensors;
   HfShards shards = plan_hf_shards(*view, options.max_shard_bytes);
 
-  Output output = plan_model_output("export", model, view, options);
+  Output output = plan_model_output(verb, model, view, options);
   output.images = std::move(shards.images);
+  output.quantisation_report = result.quantisation_report;
   output.side_files = model.side_files;
+  output.side_files.insert(output.side_files.end(), result.side_files.begin(), result.side_files.end());
   if (std::none_of(model.side_files.begin(), model.side_files.end(),
                    [](const SideFile& file) { return is_tokenizer_file(file.name); })) {
     log::info("the export has no tokenizer; --tokenizer attaches one");
   }
   output.side_files.push_back(
-      {kProvenanceFile, dump_json(make_provenance("export", model.checkpoint, model.architecture, options.recorded))});
+      {kProvenanceFile, dump_json(make_provenance(verb, model.checkpoint, model.architecture, options.recorded))});
   if (!shards.index.empty()) output.side_files.push_back({kSafetensorsIndex, std::move(shards.index)});
-  output.side_files.push_back({kConfigFile, config_text(model, main_dtype(*view))});
+  output.side_files.push_back({kConfigFile, result.config});
   output.check_result = [view, &options](const Path& folder) {
     require_same_tensors(*view, *open_hf_weights(folder).source, options.output);
   };

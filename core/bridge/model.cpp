@@ -17,9 +17,15 @@ std::shared_ptr<MappedSource> Model::hf_view() const {
   return view;
 }
 
+void Model::forget_quantisation() {
+  hf.erase(quantised::kConfigKey);
+  std::erase_if(side_files, [](const SideFile& file) { return file.name == quantised::kModelOptFile; });
+}
+
 Model open_model(Checkpoint checkpoint, const ModelOptions& options, const Registry& registry) {
   Model model;
   model.checkpoint = std::move(checkpoint);
+  model.reference = options.reference;
   const Checkpoint& donor = options.reference && model.checkpoint.is_megatron ? *options.reference : model.checkpoint;
   // Megatron-Bridge's import leaves a tokenizer here.
   const Path bridge_tokenizer = model.checkpoint.folder / "tokenizer";

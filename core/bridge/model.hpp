@@ -4,6 +4,7 @@
 #include "core/bridge/mapped_source.hpp"
 #include "core/bridge/model_config.hpp"
 #include "core/bridge/provenance.hpp"
+#include "core/bridge/quantised/decoded_source.hpp"
 #include "core/bridge/side_files.hpp"
 
 namespace mbridge {
@@ -15,6 +16,7 @@ struct ModelOptions {
   std::string model_type;
   bool drop_mtp = false;
   std::optional<bool> fused_experts;  // in the Hugging Face view
+  DType decoded_dtype = DType::bf16;  // of weights that are stored quantised
 };
 
 // A checkpoint of any format that a plugin has understood. It was checked from headers alone: every parameter has
@@ -26,11 +28,22 @@ struct Model : ModelConfig {
   std::vector<SideFile> side_files;
   HfLayout hf_layout;
 
-  // Pairs of stored tensors that Megatron keeps as one, and that must therefore be equal.
+  std::optional<Checkpoint> reference;
+
+  // Of a Hugging Face checkpoint: its tensors as plain numbers, and their decoder if they are quantised.
+  std::shared_ptr<const Source> stored_values;
+  quantised::Decoded decoded;
+  // While `parameters` is this, the model's Hugging Face tensors are its stored values.
+  std::shared_ptr<const Source> parameters_as_stored;
+
+  // Pairs of stored values that Megatron keeps as one, and that must therefore be equal.
   std::vector<std::pair<size_t, size_t>> stored_copies;
 
   // The tensors of a Hugging Face checkpoint of the model.
   std::shared_ptr<MappedSource> hf_view() const;
+
+  // Removes what the config and side files say of quantisation: `parameters` are always plain numbers.
+  void forget_quantisation();
 };
 
 Model open_model(Checkpoint checkpoint, const ModelOptions& options, const Registry& registry);

@@ -6,11 +6,22 @@
 namespace mbridge {
 namespace {
 
-void refuse_quantised(const Model& model) {
-  const Json& scheme = member(model.hf, "quantization_config");
-  if (!truthy(scheme)) return;
-  fail("{} has a quantization_config ({}), and quantised weights cannot be converted. Decode the model first.",
-       model.origin, show(member(scheme, "quant_method")));
+// From here on the model is the unquantised one that its files decode to.
+void decode(Model& model) {
+  const quantised::DecodedSource& decoded = *model.decoded;
+  model.stored_values = quantised::in_model_order(model.decoded);
+  model.forget_quantisation();
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (model.hf.contains(key)) model.hf[key] = name_of(main_dtype(decoded));
+  }
+  for (const auto& [scheme, count] : decoded.weights_by_scheme()) log::info("{} weights are {}", count, scheme);
+  std::vector<std::string> calibrated;
+  for (const size_t extra : decoded.extras()) {
+    const std::string& name = decoded.files().tensor(extra).name;
+    if (quantised::is_calibration(name)) calibrated.push_back(name);
+  }
+  if (!calibrated.empty())
+    log::info("only --quantize source keeps the scales of activations and caches: {}", list_some(calibrated, 1));
 }
 
 // Accounts for what is stored and left behind: tensors that follow from the config, and dropped prediction layers.
@@ -38,9 +49,11 @@ void bind_hf(Model& model, const ModelOptions& options, const Registry& registry
                     "Megatron checkpoints",
                     model.checkpoint.name));
   }
-  const Source& stored = *model.checkpoint.stored;
   static_cast<ModelConfig&>(model) = ModelConfig::read(model.checkpoint.hf_folder / kConfigFile, registry);
-  refuse_quantised(model);
+  model.stored_values = model.checkpoint.stored;
+  model.decoded = quantised::open_quantised(model.checkpoint, options.decoded_dtype);
+  if (model.decoded) decode(model);
+  const Source& stored = *model.stored_values;
   require_plain_floats(stored);
 
   const FormChooser as_stored = form_chooser({}, &stored, {});
@@ -66,10 +79,15 @@ void bind_hf(Model& model, const ModelOptions& options, const Registry& registry
     model.stored_copies.emplace_back(*stored.find(description.hf_tensors()[copy.tensor].name),
                                      *stored.find(description.hf_tensors()[copy.original].name));
   }
-  model.parameters = std::make_shared<MappedSource>(model.checkpoint.stored, description.mapping, kMegatron);
+  model.parameters = model.decoded
+                         ? quantised::mapped(model.decoded, description.mapping)
+                         : std::make_shared<MappedSource>(model.stored_values, description.mapping, kMegatron);
   model.hf_layout = HfLayout::of_files(stored, description.forms);
-  if (options.fused_experts)
+  if (options.fused_experts) {
     model.description = model.architecture->describe(model.settings, form_chooser(options, &stored, {}));
+  } else {
+    model.parameters_as_stored = model.parameters;
+  }
 }
 
 }  // namespace mbridge

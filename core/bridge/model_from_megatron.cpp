@@ -82,9 +82,7 @@ void settle_config(Model& model, const SavedSettings& saved, const ModelOptions&
   if (options.drop_mtp) config.drop_mtp();
   config.require_agreement(saved);
   require_only_padding_cut(model, rows, saved);
-  // Megatron's weights are plain numbers, whatever the reference's are.
-  config.hf.erase("quantization_config");
-  std::erase_if(model.side_files, [](const SideFile& file) { return file.name == "hf_quant_config.json"; });
+  model.forget_quantisation();
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "core/base/json.hpp"
 #include "core/base/team.hpp"
 #include "core/bridge/side_files.hpp"
 #include "core/formats/source.hpp"
@@ -33,6 +34,7 @@ struct Output {
 
   std::function<void()> check_source;
   std::function<void(const Path& folder)> check_result;
+  std::function<Json()> quantisation_report;  // complete once the images are written
 };
 
 struct Outcome {

@@ -41,8 +41,8 @@ void require_plain_floats(const Source& stored) {
     const TensorInfo& tensor = stored.tensor(i);
     if (is_plain_float(tensor.dtype)) continue;
     fail(
-        "{} is {} in {}, and only bfloat16, float16 and float32 weights can be converted. Decode a quantised model "
-        "first.",
+        "{} is {} in {}, and only bfloat16, float16 and float32 weights can be converted, unless a Hugging Face "
+        "quantization_config says how to decode them.",
         tensor.name, name_of(tensor.dtype), stored.origin(i));
   }
 }

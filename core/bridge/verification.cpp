@@ -18,11 +18,14 @@ Verification across_formats(const Checkpoint& hf, const Checkpoint& megatron, Mo
                             const CompareOptions& options, const Registry& registry) {
   model_options.reference = hf;
   const Model model = open_model(megatron, model_options, registry);
-  Verification result{compare_sources(*hf.stored, *model.hf_view(), options), {}};
+  // Quantised weights are decoded as an import to this dtype would have.
+  const quantised::Decoded decoded = quantised::open_quantised(hf, main_dtype(*model.parameters));
+  const std::shared_ptr<const Source> values = decoded ? quantised::in_model_order(decoded) : hf.stored;
+  Verification result{compare_sources(*values, *model.hf_view(), options), {}};
   std::set<std::string> dropped(model.description.derived.begin(), model.description.derived.end());
   if (model_options.drop_mtp) {
     const ModelConfig whole = ModelConfig::read(hf.hf_folder / kConfigFile, registry);
-    const Description with_mtp = whole.architecture->describe(whole.settings, form_chooser({}, hf.stored.get(), {}));
+    const Description with_mtp = whole.architecture->describe(whole.settings, form_chooser({}, values.get(), {}));
     for (const TensorInfo& tensor : with_mtp.hf_tensors()) dropped.insert(tensor.name);
     for (const TensorInfo& tensor : model.description.hf_tensors()) dropped.erase(tensor.name);
   }
@@ -44,8 +47,8 @@ Verification within_format(const Checkpoint& first, const Checkpoint& second, co
     return {compare_sources(*first.stored, *second.stored, options), {}};
   }
   const auto& [ours, theirs] = *models;
-  const bool as_stored =
-      !model_options.drop_mtp && first.format != "mp_rank" && stored_alike(*first.stored, *second.stored);
+  const bool as_stored = !ours.decoded && !theirs.decoded && !model_options.drop_mtp && first.format != "mp_rank" &&
+                         stored_alike(*first.stored, *second.stored);
   const bool same_forms = ours.description.forms == theirs.description.forms;
   return {as_stored    ? compare_sources(*first.stored, *second.stored, options)
           : same_forms ? compare_sources(*ours.hf_view(), *theirs.hf_view(), options)

@@ -50,7 +50,9 @@ enum {
   MB_EXPERTS = 1,    /* the first axis counts routed experts */
   MB_VOCABULARY = 2, /* Megatron may add rows */
   MB_FLOAT32 = 4,    /* Megatron keeps it in float32 */
-  MB_NEVER_NARROW = 8
+  MB_NEVER_NARROW = 8,
+  MB_QUANTISABLE = 16,    /* a linear layer's weight that loaders accept quantised; all others stay plain */
+  MB_SERVED_TOGETHER = 32 /* servers fuse it with the sibling modules that are so marked, under one global scale */
 };
 
 /* Rows that tensor parallelism cuts on their own. A named section is stored under a key of its own. */

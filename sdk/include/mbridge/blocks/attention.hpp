@@ -33,7 +33,7 @@ inline void attention(const Scope& layer, const std::string& hf_norm = "input_la
   const int64_t group_rows = (heads / groups + 2) * head;
   const Linear qkv{groups * group_rows, hidden, Split::rows, bias || s.has("add_qkv_bias")};
   for_weight_and_bias(qkv, [&](const std::string& suffix, const Shape& shape, Split split) {
-    const View fused = s.parameter({"linear_qkv" + suffix, shape, split});
+    const View fused = s.parameter({"linear_qkv" + suffix, shape, split, qkv.flags});
     int64_t first = 0;
     for (const auto& [name, rows] : parts) {
       const View part = s.tensor(name + suffix, with_rows(shape, groups * rows));

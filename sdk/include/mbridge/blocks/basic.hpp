@@ -25,6 +25,7 @@ struct Linear {
   int64_t in;
   Split split = Split::none;
   bool bias = false;
+  uint32_t flags = MB_QUANTISABLE;
 };
 
 // Calls `visit(suffix, shape, split)` for the weight, and for the bias if there is one.
@@ -41,7 +42,7 @@ inline Shape with_rows(Shape shape, int64_t rows) {
 
 inline void linear(const Scope& s, const std::string& hf, const std::string& megatron, const Linear& l) {
   for_weight_and_bias(l, [&](const std::string& suffix, const Shape& shape, Split split) {
-    s.same(hf + suffix, {megatron + suffix, shape, split});
+    s.same(hf + suffix, {megatron + suffix, shape, split, l.flags});
   });
   s.module(megatron);
 }

@@ -32,7 +32,7 @@ inline void mtp_input(const Scope& s) {
   const int64_t hidden = s.size("hidden_size");
   norm(s, "enorm", "enorm", hidden);
   norm(s, "hnorm", "hnorm", hidden);
-  linear(s, "eh_proj", "eh_proj", {hidden, 2 * hidden, Split::rows});
+  linear(s, "eh_proj", "eh_proj", {.out = hidden, .in = 2 * hidden, .split = Split::rows, .flags = 0});
 }
 
 }  // namespace mbridge::sdk

@@ -32,16 +32,19 @@ inline void latent_attention(const Scope& layer) {
   const int64_t rotary = s.size("qk_pos_emb_head_dim");
   const int64_t value = s.size("v_head_dim");
   const int64_t kv_rank = s.size("kv_lora_rank");
+  const auto down = [&](int64_t out) {
+    return Linear{.out = out, .in = hidden, .flags = MB_QUANTISABLE | MB_SERVED_TOGETHER};
+  };
   norm(layer, "input_layernorm", "input_layernorm", hidden);
   if (s.megatron("q_lora_rank").given()) {
     const int64_t q_rank = s.size("q_lora_rank");
-    linear(s, "q_a_proj", "linear_q_down_proj", {q_rank, hidden});
+    linear(s, "q_a_proj", "linear_q_down_proj", down(q_rank));
     folded_norm(s, "q_a_layernorm", "linear_q_up_proj", "q_layernorm", q_rank);
     linear(s, "q_b_proj", "linear_q_up_proj", {heads * (plain + rotary), q_rank, Split::rows});
   } else {
     linear(s, "q_proj", "linear_q_proj", {heads * (plain + rotary), hidden, Split::rows});
   }
-  linear(s, "kv_a_proj_with_mqa", "linear_kv_down_proj", {kv_rank + rotary, hidden});
+  linear(s, "kv_a_proj_with_mqa", "linear_kv_down_proj", down(kv_rank + rotary));
   folded_norm(s, "kv_a_layernorm", "linear_kv_up_proj", "kv_layernorm", kv_rank);
   linear(s, "kv_b_proj", "linear_kv_up_proj", {heads * (plain + value), kv_rank, Split::rows});
   s.module("core_attention");

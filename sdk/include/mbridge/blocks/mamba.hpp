@@ -22,7 +22,7 @@ inline void mamba(const Scope& layer, const std::string& hf_norm) {
   s.same("in_proj.weight", {"in_proj.weight",
                             {inner + convolved + heads, hidden},
                             Split::rows,
-                            0,
+                            MB_QUANTISABLE,
                             {{inner, "z"}, xbc[0], xbc[1], xbc[2], {heads, "dt"}}});
   s.module("in_proj");
   s.same("conv1d.weight", {"conv1d.weight", {convolved, 1, kMambaKernel}, Split::rows, 0, xbc, "conv1d_weight"});

@@ -28,7 +28,8 @@ inline void mlp(const Scope& s, int64_t width) {
   const std::vector<std::string> parts = first_projections(s);
   const Linear first{width * std::ssize(parts), hidden, Split::rows, bias};
   for_weight_and_bias(first, [&](const std::string& suffix, const Shape& shape, Split split) {
-    const View fused = s.parameter({"linear_fc1" + suffix, shape, split, 0, equal_sections(parts.size(), width)});
+    const View fused =
+        s.parameter({"linear_fc1" + suffix, shape, split, first.flags, equal_sections(parts.size(), width)});
     for (int64_t i = 0; i < std::ssize(parts); ++i)
       s.pair(s.tensor(parts[i] + suffix, with_rows(shape, width)), fused.rows(i * width, width));
   });

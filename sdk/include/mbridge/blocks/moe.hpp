@@ -67,8 +67,9 @@ inline ExpertParameters expert_parameters(const Scope& moe, int64_t in, bool bia
   }
   moe.module("experts.linear_fc1", experts);
   moe.module("experts.linear_fc2", experts);
-  return {moe.parameter({"experts.linear_fc1.weight", {experts, rows, in}, Split::rows, MB_EXPERTS, sections}),
-          moe.parameter({"experts.linear_fc2.weight", {experts, in, width}, Split::columns, MB_EXPERTS})};
+  constexpr uint32_t kFlags = MB_EXPERTS | MB_QUANTISABLE;
+  return {moe.parameter({"experts.linear_fc1.weight", {experts, rows, in}, Split::rows, kFlags, sections}),
+          moe.parameter({"experts.linear_fc2.weight", {experts, in, width}, Split::columns, kFlags})};
 }
 
 // Files hold a tensor for each expert and projection, or two for all of them. `form` names that choice.
