@@ -29,8 +29,8 @@ std::string plain(const std::string& key, const Json& value) {
 std::string to_text(const Json& report) {
   std::string text;
   for (const std::string key :
-       {"path", "revision", "format", "iteration", "model_type", "architecture", "plugin", "sizes", "parameters",
-        "tensors", "bytes", "dtypes", "optimizer_bytes", "saved_layout", "provenance", "problem"}) {
+       {"path", "revision", "format", "iteration", "adapter", "model_type", "architecture", "plugin", "sizes",
+        "parameters", "tensors", "bytes", "dtypes", "optimizer_bytes", "saved_layout", "provenance", "problem"}) {
     if (!member(report, key).is_null()) text += fmt::format("{:<16} {}\n", key, plain(key, report[key]));
   }
   for (const Json& tensor : member(report, "tensor_list")) {
@@ -41,7 +41,9 @@ std::string to_text(const Json& report) {
 
 int run(const Flags& flags) {
   const Registry registry(flags.common.plugin_paths);
-  const Checkpoint checkpoint = open_checkpoint(flags.common.location(flags.path, Need::headers));
+  Location location = flags.common.location(flags.path, Need::headers);
+  if (!flags.print_arguments) location.wanted = Wanted::either;
+  const Checkpoint checkpoint = open_checkpoint(location);
   if (flags.print_arguments) {
     const bool is_run = checkpoint.is_megatron && checkpoint.folder != flags.path;
     const auto words = training_arguments(open_model(checkpoint, flags.model.options(), registry), std::nullopt,
@@ -59,7 +61,7 @@ int run(const Flags& flags) {
 void add_inspect(Command& program) {
   const auto flags = std::make_shared<Flags>();
   Command command = program.add("inspect", "Describe a checkpoint from its headers");
-  command.required("path", flags->path, "A Hugging Face folder, a hub id or a Megatron checkpoint")
+  command.required("path", flags->path, "A Hugging Face folder, a hub id, a Megatron checkpoint or an adapter")
       .flag("--tensors", flags->list_tensors, "List every stored tensor")
       .flag("--megatron-args", flags->print_arguments, "Print only the Megatron-LM arguments that train the model")
       .examples("  mbridge inspect run --iteration 5000");

@@ -9,7 +9,9 @@
 #include "core/bridge/side_files.hpp"
 #include "core/formats/hf_weights.hpp"
 #include "core/formats/run_folder.hpp"
+#include "core/formats/safetensors.hpp"
 #include "core/formats/torch_dist_reader.hpp"
+#include "core/formats/torch_files.hpp"
 #include "core/io/hub/hub.hpp"
 #include "core/io/progress.hpp"
 
@@ -34,7 +36,8 @@ hub::Snapshot fetch(const Location& location, std::shared_ptr<void>& scratch) {
 void open_hf(Checkpoint& checkpoint, Need need) {
   const std::string folder = checkpoint.folder.string();
   if (!fs::exists(checkpoint.folder / kConfigFile)) {
-    if (fs::exists(checkpoint.folder / "adapter_config.json")) fail("{} is a PEFT adapter, not a model", folder);
+    if (fs::exists(checkpoint.folder / kPeftConfigFile))
+      fail("{} is a PEFT adapter, not a model. Give it to merge-lora, or to import as --adapter.", folder);
     fail("{} has no {}, and no Megatron iteration either. Is it the model's own folder?", folder, kConfigFile);
   }
   checkpoint.hf_folder = checkpoint.folder;
@@ -50,18 +53,25 @@ void open_hf(Checkpoint& checkpoint, Need need) {
   }
 }
 
-SavedSettings read_saved_settings(const Path& folder, const torch_dist::Reader& reader) {
-  if (fs::exists(folder / kRunConfigFile)) return read_run_config(folder / kRunConfigFile);
-  const std::string origin = "the arguments saved in " + folder.string();
-  if (fs::exists(folder / kCommonFile))
-    return settings_from_arguments(read_saved_arguments(InputFile(folder / kCommonFile)), origin);
-  for (const torch_dist::Index::Object& object : reader.objects()) {
-    if (!object.key.starts_with("common_state/")) continue;
-    const std::string archive = reader.read_object(object);
-    return settings_from_arguments(
-        read_saved_arguments(MemoryBytes(archive, reader.files().path(object.file).string())), origin);
+void open_peft(Checkpoint& checkpoint) {
+  checkpoint.format = kPeftFormat;
+  if (const Path file = checkpoint.folder / kPeftWeightsFile; fs::exists(fs::symlink_status(file))) {
+    const auto reader = std::make_shared<safetensors::Reader>();
+    reader->add_file(file);
+    checkpoint.stored = reader;
+  } else if (const Path pickled = checkpoint.folder / "adapter_model.bin"; fs::exists(pickled)) {
+    const auto reader = std::make_shared<TorchFiles>();
+    reader->add_file(pickled, [](const std::string& keys) { return keys; });
+    checkpoint.stored = reader;
+  } else {
+    fail("{} has neither {} nor adapter_model.bin", checkpoint.name, kPeftWeightsFile);
   }
-  return {.origin = origin};
+}
+
+SavedSettings read_saved_settings(const Checkpoint& checkpoint) {
+  const Path& folder = checkpoint.folder;
+  if (fs::exists(folder / kRunConfigFile)) return read_run_config(folder / kRunConfigFile);
+  return settings_from_arguments(saved_arguments(checkpoint), "the arguments saved in " + folder.string());
 }
 
 void open_megatron(Checkpoint& checkpoint, std::optional<int64_t> number) {
@@ -74,10 +84,9 @@ void open_megatron(Checkpoint& checkpoint, std::optional<int64_t> number) {
     checkpoint.stored = std::move(files.stored);
     checkpoint.saved = std::move(files.saved);
   } else {
-    const auto reader = std::make_shared<torch_dist::Reader>(iteration.folder);
     checkpoint.format = "torch_dist";
-    checkpoint.stored = reader;
-    checkpoint.saved = read_saved_settings(iteration.folder, *reader);
+    checkpoint.stored = std::make_shared<torch_dist::Reader>(iteration.folder);
+    checkpoint.saved = read_saved_settings(checkpoint);
   }
   const Path carried = iteration.folder / kCarriedFolder;
   if (!fs::exists(carried / kConfigFile)) return;
@@ -113,16 +122,33 @@ Checkpoint open_checkpoint(const Location& location) {
       fs::exists(checkpoint.folder / "model.safetensors") || fs::exists(checkpoint.folder / kSafetensorsIndex);
   const bool wants_hf = !location.iteration && fs::exists(checkpoint.folder / kConfigFile) &&
                         (has_hf_weights || location.need == Need::side_files);
-  checkpoint.is_megatron = !(wants_hf && !location.prefers_megatron) && is_megatron_checkpoint(checkpoint.folder);
+  const bool wants_peft = !location.iteration && fs::exists(checkpoint.folder / kPeftConfigFile) &&
+                          (location.wanted == Wanted::adapter || (location.wanted == Wanted::either && !wants_hf));
+  checkpoint.is_megatron =
+      !((wants_hf || wants_peft) && !location.prefers_megatron) && is_megatron_checkpoint(checkpoint.folder);
   if (checkpoint.is_megatron) {
     open_megatron(checkpoint, location.iteration);
   } else {
     if (location.iteration)
       fail("{} has no iteration {}: it is not a Megatron run", location.name, *location.iteration);
-    open_hf(checkpoint, location.need);
+    if (location.wanted == Wanted::adapter && !wants_peft)
+      fail("{} is not an adapter: it has no {}, and no Megatron iteration", location.name, kPeftConfigFile);
+    wants_peft ? open_peft(checkpoint) : open_hf(checkpoint, location.need);
   }
   checkpoint.provenance = read_provenance(checkpoint.folder);
   return checkpoint;
+}
+
+Json saved_arguments(const Checkpoint& checkpoint) {
+  const auto* reader = dynamic_cast<const torch_dist::Reader*>(checkpoint.stored.get());
+  if (reader == nullptr) return Json::object();
+  if (const Path file = checkpoint.folder / kCommonFile; fs::exists(file)) return read_saved_arguments(InputFile(file));
+  for (const torch_dist::Index::Object& object : reader->objects()) {
+    if (!object.key.starts_with("common_state/")) continue;
+    const std::string archive = reader->read_object(object);
+    return read_saved_arguments(MemoryBytes(archive, reader->files().path(object.file).string()));
+  }
+  return Json::object();
 }
 
 DType main_dtype(const Source& source) {

@@ -11,6 +11,13 @@ namespace mbridge {
 // Where an import keeps the Hugging Face config and side files, inside its iteration.
 constexpr const char* kCarriedFolder = "huggingface";
 
+constexpr const char* kPeftFormat = "peft";
+constexpr const char* kPeftConfigFile = "adapter_config.json";
+constexpr const char* kPeftWeightsFile = "adapter_model.safetensors";
+
+// Whether a PEFT folder will do, and which to take if it holds a model too.
+enum class Wanted { model, either, adapter };
+
 // How much of a model on the hub is needed.
 enum class Need { weights, headers, side_files };
 
@@ -21,6 +28,7 @@ struct Location {
   Need need = Need::weights;
   bool show_progress = false;
   bool prefers_megatron = false;  // if the folder holds both formats
+  Wanted wanted = Wanted::model;
 };
 
 // A checkpoint as it is stored. No plugin is involved yet.
@@ -44,6 +52,9 @@ Checkpoint open_checkpoint(const Location& location);
 
 // Just the folder, fetched from the hub if need be.
 Checkpoint locate(const Location& location);
+
+// The `args` that a `torch_dist` checkpoint saved, as plain values. Empty if it has none.
+Json saved_arguments(const Checkpoint& checkpoint);
 
 // The dtype that holds most of the elements.
 DType main_dtype(const Source& source);

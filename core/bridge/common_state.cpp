@@ -58,16 +58,19 @@ Json read_saved_arguments(const Bytes& archive) {
   return json;
 }
 
-std::string common_state_archive(int64_t iteration, const Json& settings) {
+std::string common_state_archive(int64_t iteration, const Json& arguments) {
   pickle::Writer out;
   out.begin_dict().text("checkpoint_version").real(3.0).text("iteration").integer(iteration);
   out.text("content_metadata").begin_dict().text("singleton_local_shards").boolean(false);
   out.text("chained_optim_avoid_prefix").boolean(true).end_dict();
   out.text("args").begin_object("argparse", "Namespace");
-  out.text("tensor_model_parallel_size").integer(1).text("pipeline_model_parallel_size").integer(1);
-  // Without its pattern, Megatron-LM 0.19 takes a hybrid model for a transformer and renumbers its layers.
-  if (const Json& pattern = member(settings, "hybrid_layer_pattern"); pattern.is_string()) {
-    out.text("hybrid_layer_pattern").text(pattern.get<std::string>());
+  Json all = {{"tensor_model_parallel_size", 1}, {"pipeline_model_parallel_size", 1}};
+  all.update(arguments);
+  for (const auto& [key, value] : all.items()) {
+    if (value.is_string()) out.text(key).text(value.get<std::string>());
+    if (value.is_boolean()) out.text(key).boolean(value.get<bool>());
+    if (value.is_number_integer()) out.text(key).integer(value.get<int64_t>());
+    if (value.is_number_float()) out.text(key).real(value.get<double>());
   }
   out.text("no_save_optim").boolean(true).text("no_save_rng").boolean(true).end_object();
   return plain_archive(out.end_dict().finish());

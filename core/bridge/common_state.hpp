@@ -11,7 +11,7 @@ constexpr const char* kCommonFile = "common.pt";
 // The `args` in a `torch.save` archive, as plain values. Empty if it has none.
 Json read_saved_arguments(const Bytes& archive);
 
-// The least that Megatron-LM, Megatron-Bridge and ms-swift all accept.
-std::string common_state_archive(int64_t iteration, const Json& settings);
+// The least that Megatron-LM, Megatron-Bridge and ms-swift all accept, and the scalars among `arguments`.
+std::string common_state_archive(int64_t iteration, const Json& arguments);
 
 }  // namespace mbridge

@@ -1,6 +1,6 @@
 #include "core/bridge/common_state.hpp"
 #include "core/bridge/conversion.hpp"
-#include "core/bridge/megatron_keys.hpp"
+#include "core/bridge/iteration_files.hpp"
 #include "core/bridge/run_config.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/formats/pickle_writer.hpp"
@@ -28,6 +28,27 @@ void add_extra_states(const KeyPlan& plan, torch_dist::Writer& writer) {
 
 }  // namespace
 
+void add_iteration(const KeyPlan& plan, const IterationFiles& files, const OutputOptions& options, Output& output) {
+  const std::string folder = iteration_name(kIteration) + "/";
+  torch_dist::Writer writer(*output.source, folder);
+  add_extra_states(plan, writer);
+  for (const KeyPlan::Chunk& chunk : plan.chunks) writer.add_chunk(chunk.key, chunk.box);
+  std::string index;
+  std::tie(output.images, index) = writer.finish();
+
+  for (const SideFile& file : files.carried)
+    output.side_files.push_back({folder + kCarriedFolder + "/" + file.name, file.content, file.copied_from});
+  output.side_files.push_back({folder + kProvenanceFile, dump_json(files.provenance)});
+  if (!files.run_config.empty()) output.side_files.push_back({folder + kRunConfigFile, files.run_config});
+  output.side_files.push_back({folder + kCommonFile, common_state_archive(kIteration, files.arguments)});
+  output.side_files.push_back({folder + torch_dist::kIndexFile, std::move(index)});
+  output.side_files.push_back({folder + torch_dist::kMarkerFile, std::string(torch_dist::kMarker)});
+  output.side_files.push_back({kTrackerFile, std::to_string(kIteration)});
+  output.check_result = [keys = output.source, folder, &options](const Path& root) {
+    require_same_tensors(*keys, torch_dist::Reader(root / folder), options);
+  };
+}
+
 Output plan_import(const Model& model, const ConversionOptions& options) {
   const KeyPlan plan =
       plan_keys(model.description, stacks_layers(model.raw_settings) ? count_of(model.settings, "num_layers") : 0);
@@ -37,31 +58,16 @@ Output plan_import(const Model& model, const ConversionOptions& options) {
                              ? DType::f32
                              : cast_dtype(keys->tensor(key).dtype, options.dtype, plan.flags[key]));
   }
-  const std::string folder = iteration_name(kIteration) + "/";
-  torch_dist::Writer writer(*keys, folder);
-  add_extra_states(plan, writer);
-  for (const KeyPlan::Chunk& chunk : plan.chunks) writer.add_chunk(chunk.key, chunk.box);
-
-  Output output = plan_model_output("import", model, keys, options);
-  std::string index;
-  std::tie(output.images, index) = writer.finish();
-  Json provenance = make_provenance("import", model.checkpoint, model.architecture, options.recorded);
-  model.hf_layout.add_to(provenance);
-
-  const std::string carried = folder + kCarriedFolder + "/";
-  for (const SideFile& file : model.side_files)
-    output.side_files.push_back({carried + file.name, file.content, file.copied_from});
   const DType dtype = main_dtype(*keys);
-  output.side_files.push_back({carried + kConfigFile, config_text(model, model.hf_layout.dtype.value_or(dtype))});
-  output.side_files.push_back({folder + kProvenanceFile, dump_json(provenance)});
-  output.side_files.push_back({folder + kRunConfigFile, write_run_config(model.raw_settings, dtype)});
-  output.side_files.push_back({folder + kCommonFile, common_state_archive(kIteration, model.settings)});
-  output.side_files.push_back({folder + torch_dist::kIndexFile, std::move(index)});
-  output.side_files.push_back({folder + torch_dist::kMarkerFile, std::string(torch_dist::kMarker)});
-  output.side_files.push_back({kTrackerFile, std::to_string(kIteration)});
-  output.check_result = [keys, folder, &options](const Path& root) {
-    require_same_tensors(*keys, torch_dist::Reader(root / folder), options.output);
-  };
+  // Without its pattern, Megatron-LM 0.19 takes a hybrid model for a transformer and renumbers its layers.
+  IterationFiles files{.carried = model.side_files,
+                       .provenance = make_provenance("import", model.checkpoint, model.architecture, options.recorded),
+                       .run_config = write_run_config(model.raw_settings, dtype),
+                       .arguments = {{"hybrid_layer_pattern", member(model.settings, "hybrid_layer_pattern")}}};
+  files.carried.push_back({kConfigFile, config_text(model, model.hf_layout.dtype.value_or(dtype))});
+  model.hf_layout.add_to(files.provenance);
+  Output output = plan_model_output("import", model, keys, options);
+  add_iteration(plan, files, options.output, output);
   return output;
 }
 

@@ -1,5 +1,6 @@
 #include "core/bridge/inspection.hpp"
 
+#include "core/bridge/adapters/jobs.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/formats/torch_dist_reader.hpp"
 
@@ -63,7 +64,11 @@ Json inspect(const Checkpoint& checkpoint, const ModelOptions& options, const Re
   add_sizes(*checkpoint.stored, list_tensors, report);
   if (checkpoint.is_megatron) add_saved_layout(checkpoint, report);
   try {
-    add_model(open_model(checkpoint, options, registry), report);
+    if (is_adapter(checkpoint)) {
+      report["adapter"] = summarise_adapter(checkpoint);
+    } else {
+      add_model(open_model(checkpoint, options, registry), report);
+    }
   } catch (const UsageError&) {
     throw;
   } catch (const Error& error) {

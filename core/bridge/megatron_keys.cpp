@@ -27,10 +27,6 @@ std::optional<int64_t> stack(std::string& name, const Form& form) {
   return parts->layer;
 }
 
-std::string expert_key(const std::string& name, const std::string& expert = "") {
-  return replaced(name, kExperts, std::string(kExperts) + "experts." + expert);
-}
-
 std::vector<Slot> slots_of(std::string name, const Dims& shape, const ParameterTraits& traits, const Form& form) {
   const std::optional<int64_t> layer = stack(name, form);
   const bool experts_apart = traits.has(MB_EXPERTS) && form.singleton;

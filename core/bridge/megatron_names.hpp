@@ -26,6 +26,11 @@ std::optional<LayerName> split_layer(std::string_view name);
 // Replaces the first `from`, if there is one.
 std::string replaced(std::string text, std::string_view from, std::string_view to);
 
+// The stored key of a parameter of all experts. `expert` is a number and a dot, where each has a key of its own.
+inline std::string expert_key(const std::string& name, const std::string& expert = "") {
+  return replaced(name, kExperts, std::string(kExperts) + "experts." + expert);
+}
+
 // The names that layer specs and versions give a parameter, the usual one first.
 std::vector<std::string> spellings(const TensorInfo& parameter, const ParameterTraits& traits);
 

@@ -30,18 +30,6 @@ Json to_json(const YAML::Node& node, int depth, int64_t& budget) {
   return json;
 }
 
-Json read_model_section(const Path& path) {
-  const std::string text = read_text(path, kMaxBytes);
-  try {
-    const YAML::Node root = YAML::Load(text);
-    if (!root.IsMap() || !root["model"] || !root["model"].IsMap()) fail("it has no model section");
-    int64_t budget = kMaxBytes;
-    return to_json(root["model"], 0, budget);
-  } catch (const std::runtime_error& error) {
-    fail("{} cannot be read: {}", path.string(), error.what());
-  }
-}
-
 // PyYAML takes a number for a float only if it has a dot.
 std::string yaml_value(const Json& value) {
   std::string text = value.dump();
@@ -69,9 +57,28 @@ Json plain_scalar(const std::string& text) {
   return error == std::errc() && end == digits.data() + digits.size() ? Json(real) : Json(text);
 }
 
+Json read_run_config_section(const Path& path, const std::string& name) {
+  const std::string text = read_text(path, kMaxBytes);
+  try {
+    const YAML::Node root = YAML::Load(text);
+    int64_t budget = kMaxBytes;
+    return root.IsMap() && root[name] && root[name].IsMap() ? to_json(root[name], 0, budget) : Json();
+  } catch (const std::runtime_error& error) {
+    fail("{} cannot be read: {}", path.string(), error.what());
+  }
+}
+
+// JSON's lists, objects and strings are YAML's too.
+std::string write_run_config_section(const std::string& name, const Json& values) {
+  std::string text = name + ":\n";
+  for (const auto& [key, value] : values.items()) text += fmt::format("  {}: {}\n", key, yaml_value(value));
+  return text;
+}
+
 SavedSettings read_run_config(const Path& path) {
-  SavedSettings saved{.origin = path.string(), .values = read_model_section(path)};
+  SavedSettings saved{.origin = path.string(), .values = read_run_config_section(path, "model")};
   Json& values = saved.values;
+  if (values.is_null()) fail("{} cannot be read: it has no model section", path.string());
   const std::string provider = member(values, "_target_").is_string() ? values["_target_"].get<std::string>() : "";
 
   // The newer schema keeps the transformer's settings in a section of their own.
@@ -123,12 +130,10 @@ std::string write_run_config(const Json& raw_settings, DType dtype) {
   model["params_dtype"] = python_object(fmt::format("torch.{}", name_of(dtype)));
   model["bf16"] = dtype == DType::bf16;
   model["fp16"] = dtype == DType::f16;
-  model["tensor_model_parallel_size"] = model["pipeline_model_parallel_size"] = 1;
-
-  // JSON's lists, objects and strings are YAML's too.
-  std::string text = "checkpoint:\n  save_optim: false\n  save_rng: false\n  fully_parallel_save: true\nmodel:\n";
-  for (const auto& [key, value] : model.items()) text += fmt::format("  {}: {}\n", key, yaml_value(value));
-  return text;
+  model.emplace("tensor_model_parallel_size", 1);
+  model["pipeline_model_parallel_size"] = 1;
+  return "checkpoint:\n  save_optim: false\n  save_rng: false\n  fully_parallel_save: true\n" +
+         write_run_config_section("model", model);
 }
 
 }  // namespace mbridge

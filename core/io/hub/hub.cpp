@@ -96,7 +96,7 @@ class Resolution {
   }
 
   void check_is_model(const Listing& listing) const {
-    if (!listing.contains("config.json")) fail("{} has no config.json, so it is not a transformers model", request_.id);
+    if (!has_config(listing)) fail("{} has no config.json, so it is not a transformers model", request_.id);
     if (request_.weights && weights_entry(listing) == nullptr) {
       fail("{} has no weights: neither model.safetensors, nor pytorch_model.bin, nor an index of either", request_.id);
     }

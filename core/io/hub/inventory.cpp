@@ -26,7 +26,7 @@ Inventory take_inventory(const Cache& cache, const std::string& commit, bool wei
   Inventory inventory{.listed = recorded.has_value()};
   const Listing listing = recorded ? std::move(*recorded) : list_folder(folder);
 
-  if (!listing.contains("config.json")) inventory.missing.emplace_back("config.json");
+  if (!has_config(listing)) inventory.missing.emplace_back("config.json");
   for (const RepoFile& file : side_files(listing)) {
     if (cache.has_file(commit, file)) continue;
     (is_essential(file) ? inventory.missing : inventory.missing_extras).push_back(file.path);

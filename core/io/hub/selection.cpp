@@ -11,8 +11,9 @@
 namespace mbridge::hub {
 namespace {
 
-constexpr std::array kWeightEntries{"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
-                                    "pytorch_model.bin.index.json"};
+constexpr std::array kWeightEntries{"model.safetensors",         "model.safetensors.index.json",
+                                    "pytorch_model.bin",         "pytorch_model.bin.index.json",
+                                    "adapter_model.safetensors", "adapter_model.bin"};
 
 // clang-format off
 constexpr std::array kEssential{
@@ -41,6 +42,10 @@ RepoFiles side_files(const Listing& listing) {
     if ((is_essential(file) || matches(file, kCompanions)) && !matches(file, kUnwanted)) files.push_back(file);
   }
   return files;
+}
+
+bool has_config(const Listing& listing) {
+  return listing.contains("config.json") || listing.contains("adapter_config.json");
 }
 
 bool is_essential(const RepoFile& file) { return matches(file, kEssential); }

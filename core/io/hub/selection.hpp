@@ -10,6 +10,9 @@ namespace mbridge::hub {
 
 RepoFiles side_files(const Listing& listing);
 
+// A model's, or a PEFT adapter's.
+bool has_config(const Listing& listing);
+
 // A side file whose absence changes the model or how text reaches it, unlike a licence.
 bool is_essential(const RepoFile& file);
 
