@@ -44,7 +44,7 @@ fuzz: configure python
 	build/fuzz/test-bin/stream_test --gtest_brief=1
 	$(PYTHON) -W ignore tests/fuzz/write_seeds.py build/fuzz/corpus
 	for parser in pickle safetensors zip; do \
-	  build/fuzz/tests/fuzz/fuzz_$$parser -verbosity=0 -print_final_stats=1 -timeout=10 -artifact_prefix=build/fuzz/ \
+	  build/fuzz/tests/fuzz/fuzz_$$parser -verbosity=0 -print_funcs=0 -print_final_stats=1 -timeout=10 -artifact_prefix=build/fuzz/ \
 	    $(FUZZ_FLAGS) build/fuzz/corpus/$$parser || exit; \
 	done
 

@@ -12,7 +12,7 @@ show() {
 if ! problem=$("$mbridge" inspect -- "$model" 2>&1); then
   echo "$problem" >&2
   # A model that the user chose is replaced only if the network is at fault.
-  [[ -z ${1:-} || $problem =~ reach|OFFLINE ]] || exit 1
+  [[ -z ${1:-} || $problem =~ "Check the network"|OFFLINE ]] || exit 1
   model=tests/golden/llama_tied/hf
   echo "There is no network to fetch it from, so the demo uses a small model from the tests: $model" >&2
 fi

@@ -5,7 +5,9 @@ Each line of input is a JSON request: a job's name, a number of ranks, its argum
 
 import contextlib
 import json
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import traceback
@@ -79,6 +81,8 @@ def resave(rank, ranks, rendezvous, words, file_format):
 
 
 def run_rank(request, rank, rendezvous):
+    os.setpgid(0, 0)  # so that the helper processes of Megatron's saver end with the rank
+    torch.multiprocessing.get_context = lambda _=None: multiprocessing.get_context("fork")  # and start at once
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(log, stream)
@@ -104,8 +108,9 @@ def serve(request):
             child, status = os.wait()
             running.remove(child)
             failed |= status != 0
-            for other in running if failed else ():
-                os.kill(other, 9)
+            for group in [child, *(running if failed else ())]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(group, signal.SIGKILL)
     return not failed
 
 
