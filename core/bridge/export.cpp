@@ -26,9 +26,10 @@ void choose_dtypes(const Model& model, MappedSource& view, const ConversionOptio
   for (size_t i = 0; i < dtypes.size(); ++i) view.set_dtype(i, dtypes[i]);
 }
 
-// A model that is only being quantised or decoded need not pass through Megatron's layout and back.
+// A model that is only being quantised or decoded is not transposed into Megatron's layout and back.
 std::shared_ptr<MappedSource> plain_tensors(const Model& model, const ConversionOptions& options) {
-  const bool direct = model.parameters == model.parameters_as_stored && (model.decoded || !options.quantise.empty());
+  const bool direct = model.parameters == model.parameters_as_stored && (model.decoded || !options.quantise.empty()) &&
+                      quantised::has_transposed_weights(model.description);
   auto view = direct ? std::make_shared<MappedSource>(model.stored_values,
                                                       quantised::identity_mapping(model.description.hf_tensors()), 1)
                      : model.hf_view();

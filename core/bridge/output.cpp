@@ -1,5 +1,7 @@
 #include "core/bridge/output.hpp"
 
+#include <malloc.h>
+
 #include <sstream>
 
 #include "core/base/interrupt.hpp"
@@ -152,6 +154,9 @@ class Job {
 }  // namespace
 
 Outcome write_output(const Output& output, const OutputOptions& options, Team& team) {
+#ifdef __GLIBC__
+  malloc_trim(0);  // planning a model of many tensors frees about as much as the write buffers are about to take
+#endif
   return Job(output, options, team).run();
 }
 

@@ -47,8 +47,8 @@ Verification within_format(const Checkpoint& first, const Checkpoint& second, co
     return {compare_sources(*first.stored, *second.stored, options), {}};
   }
   const auto& [ours, theirs] = *models;
-  const bool as_stored = !ours.decoded && !theirs.decoded && !model_options.drop_mtp && first.format != "mp_rank" &&
-                         stored_alike(*first.stored, *second.stored);
+  const bool as_stored =
+      !model_options.drop_mtp && first.format != "mp_rank" && stored_alike(*first.stored, *second.stored);
   const bool same_forms = ours.description.forms == theirs.description.forms;
   return {as_stored    ? compare_sources(*first.stored, *second.stored, options)
           : same_forms ? compare_sources(*ours.hf_view(), *theirs.hf_view(), options)

@@ -156,7 +156,8 @@ SquareSums encode_as(const Values& values, const float* scales, const Segments& 
 // Calls `visit` with a value of the type that holds this dtype.
 template <class Visit>
 auto with_storage(DType dtype, Visit visit) {
-  return dtype == DType::f32 ? visit(float()) : visit(uint16_t());
+  if (dtype == DType::f32) return visit(0.0F);
+  return visit(uint16_t{0});
 }
 
 template <class Visit>

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "core/bridge/quantised/decoded_source.hpp"
 #include "core/bridge/quantised/encoded_source.hpp"
 
 namespace mbridge::quantised {

@@ -4,11 +4,11 @@ import json
 
 import pytest
 import torch
+from references import FAMILIES, FP8, MXFP4_BLOCKS, SCHEMES, is_expert_matrix, rounded
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import hf_files
-from references import FAMILIES, FP8, MXFP4_BLOCKS, SCHEMES, is_expert_matrix, rounded
 
 WEIGHT = "model.layers.1.mlp.down_proj.weight"
 

@@ -1,17 +1,18 @@
 """Each format is written as one named reference would write it, and its loader reads the files."""
 
 import json
-import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
+import references
 import torch
 import transformers
+from references import E2M1, E4M3, FAMILIES, MXFP4_BLOCKS, WHOLE_BLOCKS, is_expert_matrix, is_projection
 
 import hf_files
-import references
-from references import E2M1, E4M3, FAMILIES, MXFP4_BLOCKS, WHOLE_BLOCKS, is_expert_matrix, is_projection
+import synthetic
 
 FUSED_BY_SERVERS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa")]
 WEIGHT = "model.layers.1.mlp.down_proj.weight"
@@ -195,12 +196,38 @@ def test_threads_and_shards_do_not_change_the_tensors(format, larger_than_a_wind
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_ranks_write_the_same_bytes(mbridge, larger_than_a_window, quantize, tmp_path):
     command = mbridge.command("quantize", "--hf-model", larger_than_a_window, "--format", "nvfp4", "--output")
-    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    launch = ["mpirun", "--oversubscribe", "-n", "3", *command, tmp_path / "ranks"]
-    result = subprocess.run(launch, env=os.environ | as_root, capture_output=True, text=True, timeout=120)
+    launch = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "3"]
+    launch += ["--mca", "btl", "self,vader", *command, tmp_path / "ranks"]
+    result = subprocess.run(launch, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     assert "that this process wrote" in result.stdout
     hf_files.assert_same_bits(tmp_path / "ranks", quantize(larger_than_a_window, "nvfp4"))
+
+
+def test_a_killed_job_resumes_to_the_same_bytes(mbridge, quantize, tmp_path):
+    source = synthetic.write_model(tmp_path / "hf", synthetic.DENSE | {"vocab_size": 256, "num_hidden_layers": 6})
+    words = ("quantize", "--hf-model", source, "--format", "nvfp4", "--output", tmp_path / "resumed")
+    with subprocess.Popen(mbridge.command(*words, "--threads", 1), stderr=subprocess.DEVNULL) as process:
+        while not list(tmp_path.glob(".resumed.partial/*/finished/*")):
+            assert process.poll() is None
+        process.kill()
+    report = mbridge.json(*words)
+    assert report["resumed_bytes"] > 0 and report["quantisation"]["share_measured"] < 1
+    hf_files.assert_same_bits(tmp_path / "resumed", quantize(source, "nvfp4"))
+
+
+def test_prediction_layers_are_quantised_but_for_their_joining_projection(quantize):
+    source = Path(__file__).parents[1] / "golden/deepseek_v3_mtp/hf"
+    assert any("eh_proj" in name for name in hf_files.tensors(source))
+    expected, _ = encoded(source, "fp8", lambda name: is_projection(name) and "eh_proj" not in name)
+    hf_files.assert_same_bits(quantize(source, "fp8"), expected)
+
+
+def test_files_that_transformers_would_misread_come_with_a_warning(hf_model, quantize):
+    source = hf_model("qwen3_moe", **FAMILIES["qwen3_moe"])
+    for format, warned in {"fp8": True, "nvfp4": True, "mxfp4": False}.items():
+        quantize(source, format, name=format)
+        assert ("misreads" in quantize.result.stderr) == warned
 
 
 @pytest.mark.parametrize(("format", "value"), [("fp8", "nan"), ("mxfp4", "inf"), ("nvfp4", "-inf")])

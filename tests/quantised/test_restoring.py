@@ -1,14 +1,16 @@
 """`--quantize source`: a model returns from Megatron in its own format, and only what changed is encoded again."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
+import references
 import torch
+from references import FAMILIES, MXFP4_BLOCKS, SCHEMES, is_expert_matrix, rounded
 
 import hf_files
-import references
-from references import FAMILIES, MXFP4_BLOCKS, SCHEMES, is_expert_matrix, rounded
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 
@@ -119,6 +121,23 @@ def test_negative_zero_that_became_positive_is_untouched(trained, restore):
     plain, original = trained(SCHEMES["ct_mxfp4"], lambda weight: weight.add_(0))
     assert not torch.signbit(hf_files.tensors(plain)[QUERY]).logical_and(hf_files.tensors(plain)[QUERY] == 0).any()
     hf_files.assert_same_bits(restore(plain, original), original)
+
+
+def test_the_weights_of_a_reference_on_the_hub_are_fetched(mbridge, hf_model, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "hub")
+    from mock_hub import MODEL, MockHub
+
+    source = hf_model(**FAMILIES["llama"])
+    SCHEMES["block_fp8"].apply(source)
+    mbridge("import", "--hf-model", source, "--megatron-path", tmp_path / "megatron")
+    words = ("export", "--megatron-path", tmp_path / "megatron", "--hf-path", tmp_path / "out", "--hf-model", MODEL)
+    with MockHub() as hub:
+        hub.publish({file.name: file.read_bytes() for file in source.iterdir()})
+        environment = {"PATH": os.environ["PATH"], "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "cache")}
+        mbridge(*words, "--quantize", "source", "--dry-run", env=environment)
+        assert not list((tmp_path / "cache").rglob("*.safetensors"))
+        mbridge(*words, "--quantize", "source", env=environment)
+    assert_same_model(tmp_path / "out", source)
 
 
 def test_a_reference_that_gives_no_format_is_refused(mbridge, trained, tmp_path):

@@ -1,11 +1,11 @@
 """Every code and every bfloat16, through the program, against PyTorch's casts and torchao's E2M1."""
 
 import pytest
+import references
 import torch
+from references import E2M1, E4M3, E5M2
 
 import hf_files
-import references
-from references import E2M1, E4M3, E5M2
 
 WEIGHT = "model.layers.0.mlp.down_proj.weight"
 SHAPE = (256, 8192)

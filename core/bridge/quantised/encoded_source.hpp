@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/bridge/quantised/decoded_source.hpp"
 #include "core/bridge/quantised/encoder.hpp"
 
 namespace mbridge::quantised {
@@ -8,13 +7,14 @@ namespace mbridge::quantised {
 // The tensors of a quantised checkpoint, computed from a source of plain Hugging Face tensors.
 class EncodedSource final : public Source {
  public:
-  // `original` may be null. `tall` says that transposed values are quickest to read in their own order.
-  EncodedSource(std::shared_ptr<const Source> values, Decoded original, bool tall, int threads);
+  // With `original`, the tensors of a quantised checkpoint, weights are restored; without, they are encoded anew.
+  // `tall` says that transposed values are quickest to read in their own order.
+  EncodedSource(std::shared_ptr<const Source> values, std::shared_ptr<const Source> original, bool tall, int threads);
 
   // These list the tensors, in order. `tensor` numbers one of the values, and `group` is the Encoder's.
   void add_plain(size_t tensor);
   void add_encoded(size_t tensor, const Encoding& encoding, size_t group);
-  void add_restored(size_t tensor, const Packing& original, size_t group);
+  void add_restored(size_t tensor, const Packing& packing, size_t group);
   void add_extra(size_t original_tensor);
 
   const ErrorReport& errors() const { return encoder_.errors(); }
@@ -28,15 +28,14 @@ class EncodedSource final : public Source {
   enum class Role : uint8_t { plain, extra, codes, scales, outer };
   struct Part {
     Role role;
-    size_t index;  // of a tensor of the values, one of the original's files, or a target
+    size_t index;  // of a tensor of the values, one of the original, or a target
   };
 
-  size_t add_part(TensorInfo info, Part part);
-  void add_target(size_t tensor, Packing packing, const std::array<TensorInfo, 3>& parts, const Packing* original,
-                  size_t group);
+  void add_part(TensorInfo info, Part part);
+  void add_target(size_t tensor, const Packing& packing, const std::array<TensorInfo, 3>& parts, size_t group);
 
   std::shared_ptr<const Source> values_;
-  Decoded original_;
+  std::shared_ptr<const Source> original_;
   bool tall_;
   std::vector<Part> parts_;
   mutable Encoder encoder_;

@@ -90,7 +90,7 @@ Encodings compressed_encodings(const Json& config) {
 Encodings modelopt_encodings(const Json& outer) {
   const Json& config = outer.contains("quantization") ? outer["quantization"] : outer;
   require_one_of(config, "quant_algo",
-                 {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"});
+                 {nullptr, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"});
   // A model may mix these, and their tensors tell them apart.
   BlockScheme nvfp4 = kNvfp4;
   nvfp4.outer = OuterScale::multiplies;

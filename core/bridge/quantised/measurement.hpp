@@ -16,12 +16,11 @@ struct Target {
   size_t tensor;  // of `values`
   bool tall;      // see Packing::for_each_tile
 
-  // Where an earlier version of the weight is stored in the same way, if anywhere.
-  const Source* original_files = nullptr;
-  const Packing* original = nullptr;
+  // Holds an earlier version of the weight, if there is one. The packing then numbers its tensors.
+  const Source* original = nullptr;
 
   const std::string& name() const { return values->tensor(tensor).name; }
-  PackedReader original_reader() const { return {*original_files, *original}; }
+  PackedReader original_reader() const { return {*original, packing}; }
 
   // Whether a tile holds whole blocks, and so can choose its own scales.
   bool has_small_blocks() const { return packing.scheme().rows == 1 && packing.scheme().columns != kWholeAxis; }

@@ -50,6 +50,10 @@ DType Encoding::code_dtype() const {
   return kByElement[static_cast<size_t>(scheme.element)];
 }
 
+Dims Encoding::matrix_shape(const Dims& weight_shape) const {
+  return transposed ? with_last_two_swapped(weight_shape) : weight_shape;
+}
+
 Box Packing::with_three_axes(const Box& box) const {
   return shape.rank() == 3 ? box : Box{box.offset.with_leading(0), box.size.with_leading(1)};
 }

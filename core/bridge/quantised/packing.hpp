@@ -18,6 +18,7 @@ struct Encoding {
   bool transposed = false;  // the weight is [..., in, out], and its codes [..., out, blocks, bytes]
 
   DType code_dtype() const;
+  Dims matrix_shape(const Dims& weight_shape) const;  // [..., out, in]
 };
 
 // Tiles are this small so that values, codes and scales stay in cache together.

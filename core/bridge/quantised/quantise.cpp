@@ -22,30 +22,38 @@ struct Use {
 
 std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
+bool is_quantisable(const Piece& piece, const ParameterTraits& traits) {
+  const int hf_rank = piece.views[kHf].origin.rank();
+  return traits.has(MB_QUANTISABLE) && piece.views[kMegatron].origin.rank() == traits.row_axis() + 2 &&
+         (hf_rank == 2 || (hf_rank == 3 && traits.has(MB_EXPERTS)));
+}
+
+// Megatron's last axis is always the inputs.
+bool is_transposed(const Piece& piece) {
+  const auto is_last = [&](int side, int k) {
+    return piece.views[side].axis[k] == piece.views[side].origin.rank() - 1;
+  };
+  for (int k = 0; k < piece.size.rank(); ++k) {
+    if (is_last(kMegatron, k) && !is_last(kHf, k)) return true;
+  }
+  return false;
+}
+
 std::vector<Use> uses_of(const Description& description) {
   std::vector<Use> uses(description.hf_tensors().size());
   std::map<std::pair<std::string, int64_t>, size_t> groups;
   for (const Piece& piece : description.mapping->pieces) {
-    const View& hf = piece.views[kHf];
     const View& megatron = piece.views[kMegatron];
     const ParameterTraits& traits = description.traits[megatron.tensor];
-    const int input_axis = traits.row_axis() + 1;
-    Use& use = uses[hf.tensor];
-    use.expert = traits.has(MB_EXPERTS);
-    use.quantisable = traits.has(MB_QUANTISABLE) && megatron.origin.rank() == input_axis + 1 &&
-                      (hf.origin.rank() == 2 || (hf.origin.rank() == 3 && use.expert));
-    for (int k = 0; use.quantisable && k < piece.size.rank(); ++k)
-      use.transposed |= megatron.axis[k] == input_axis && hf.axis[k] != hf.origin.rank() - 1;
     const std::string& name = description.parameters()[megatron.tensor].name;
+    const bool expert = traits.has(MB_EXPERTS);
     const std::pair key(traits.has(MB_SERVED_TOGETHER) ? parent_of(parent_of(name)) : name,
-                        use.expert ? megatron.origin[0] : 0);
-    use.group = groups.try_emplace(key, groups.size()).first->second;
+                        expert ? megatron.origin[0] : 0);
+    const bool quantisable = is_quantisable(piece, traits);
+    uses[piece.views[kHf].tensor] = {quantisable, expert, quantisable && is_transposed(piece),
+                                     groups.try_emplace(key, groups.size()).first->second};
   }
   return uses;
-}
-
-bool any_transposed(const std::vector<Use>& uses) {
-  return std::any_of(uses.begin(), uses.end(), [](const Use& use) { return use.transposed; });
 }
 
 // Whether the loaders of a format can take a tensor. Only FP8 has short blocks.
@@ -70,7 +78,8 @@ std::vector<bool> select(const OutputFormat& format, const Source& values, const
     if (uses[i].quantisable && !selected[i] && (uses[i].expert || !format.encoding.transposed))
       unsuited.push_back(fmt::format("{} {}", values.tensor(i).name, to_string(values.tensor(i).shape)));
   }
-  const std::string reason = any_transposed(uses) && !format.encoding.transposed
+  const auto wrong_layout = [&](const Use& use) { return use.transposed && !format.encoding.transposed; };
+  const std::string reason = std::any_of(uses.begin(), uses.end(), wrong_layout)
                                  ? "loaders take this model's experts only as mxfp4"
                                  : fmt::format("{} needs a multiple of {} inputs, in all experts or none", format.name,
                                                format.encoding.scheme.columns);
@@ -82,19 +91,36 @@ std::vector<bool> select(const OutputFormat& format, const Source& values, const
   return selected;
 }
 
+// The files are right, but one common loader gives wrong weights for them without a word.
+void warn_of_loader_faults(const OutputFormat& format, const Source& values, const std::vector<Use>& uses,
+                           const std::vector<bool>& selected) {
+  const BlockScheme& scheme = format.encoding.scheme;
+  const auto ends_short = [](int64_t size, int64_t block) { return size > block && size % block != 0; };
+  for (size_t i = 0; i < uses.size(); ++i) {
+    if (!selected[i]) continue;
+    const Dims shape = format.encoding.matrix_shape(values.tensor(i).shape);
+    const bool short_blocks =
+        ends_short(shape[shape.rank() - 2], scheme.rows) || ends_short(shape.back(), scheme.columns);
+    if (!short_blocks && !(uses[i].expert && scheme.outer != OuterScale::none)) continue;
+    log::warning(
+        "transformers 5.17 misreads {}, such as {}. Use a server, or decode with `quantize --format bf16`.",
+        short_blocks ? "weights with short blocks unless it has an FP8 GPU" : "experts that have a global scale",
+        values.tensor(i).name);
+    return;
+  }
+}
+
 QuantisedModel encode_anew(const Model& model, const std::shared_ptr<const Source>& values, bool tall,
                            const ConversionOptions& options) {
   const std::vector<Use> uses = uses_of(model.description);
-  const OutputFormat format = output_format(options.quantise, any_transposed(uses));
+  const OutputFormat format = output_format(options.quantise, has_transposed_weights(model.description));
   const std::vector<bool> selected = select(format, *values, uses);
   const auto tensors = std::make_shared<EncodedSource>(values, nullptr, tall, options.output.threads);
   std::set<std::string> plain_modules{kHeadModule};
-  bool has_experts = false;
   for (size_t i = 0; i < uses.size(); ++i) {
     const TensorInfo& tensor = values->tensor(i);
     if (selected[i]) {
       tensors->add_encoded(i, format.encoding, uses[i].group);
-      has_experts |= uses[i].expert;
       continue;
     }
     tensors->add_plain(i);
@@ -103,11 +129,7 @@ QuantisedModel encode_anew(const Model& model, const std::shared_ptr<const Sourc
     // transformers fuses the modules of single experts, "experts.N.name", into their grandparent.
     if (uses[i].expert && tensor.shape.rank() == 2) plain_modules.insert(parent_of(parent_of(parent_of(tensor.name))));
   }
-  if (has_experts && format.loader == Loader::compressed_tensors && format.name != "mxfp4") {
-    log::warning(
-        "transformers 5.17 misreads the scales of experts in {}, whoever wrote them. Serve this model with vLLM.",
-        format.stored_as);
-  }
+  warn_of_loader_faults(format, *values, uses, selected);
   return {tensors, {{kConfigKey, format.config({plain_modules.begin(), plain_modules.end()})}}};
 }
 
@@ -145,14 +167,12 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
     fail("{} is not quantised, so --quantize source has no format to restore. Name a format instead.", checkpoint.name);
 
   const std::vector<Use> uses = uses_of(model.description);
-  const auto tensors = std::make_shared<EncodedSource>(values, original, tall, options.output.threads);
+  const auto tensors = std::make_shared<EncodedSource>(values, checkpoint.stored, tall, options.output.threads);
   for (size_t i = 0; i < uses.size(); ++i) {
     const TensorInfo& tensor = values->tensor(i);
     const std::optional<size_t> found = original->find(tensor.name);
     const Packing* packing = found ? original->packing(*found) : nullptr;
-    const bool turned = packing != nullptr && packing->encoding.transposed;
-    if (!found ||
-        (packing != nullptr && packing->shape != (turned ? with_last_two_swapped(tensor.shape) : tensor.shape))) {
+    if (!found || (packing != nullptr && packing->shape != packing->encoding.matrix_shape(tensor.shape))) {
       fail("{} has no {} of shape {}, so its format cannot be restored. Is it another model, or another expert layout?",
            checkpoint.name, tensor.name, to_string(tensor.shape));
     }
@@ -173,18 +193,26 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
 
 }  // namespace
 
+bool has_transposed_weights(const Description& description) {
+  const std::deque<Piece>& pieces = description.mapping->pieces;
+  return std::any_of(pieces.begin(), pieces.end(), [&](const Piece& piece) {
+    return is_quantisable(piece, description.traits[piece.views[kMegatron].tensor]) && is_transposed(piece);
+  });
+}
+
 std::optional<Model> unfused_for_format(const Model& model, const ConversionOptions& options) {
   if (options.quantise.empty() || options.quantise == kSourceFormat ||
       output_format(options.quantise, false).loader != Loader::compressed_tensors)
     return std::nullopt;
   const Forms& forms = model.description.forms;
-  Model unfused = model;
-  unfused.description =
-      model.architecture->describe(model.settings, form_chooser({.fused_experts = false}, nullptr, forms));
-  if (unfused.description.forms == forms) return std::nullopt;
+  const FormChooser apart = form_chooser({.fused_experts = false}, nullptr, forms);
+  const auto stays = [&](const auto& form) { return apart(form.first, "", false) == form.second; };
+  if (std::all_of(forms.begin(), forms.end(), stays)) return std::nullopt;
   if (member(options.recorded, "expert_layout") == "fused")
     throw UsageError(fmt::format("{} has no form for fused experts. Leave out --expert-layout.", options.quantise));
   log::info("{} has no form for fused experts, so each gets tensors of its own", options.quantise);
+  Model unfused = model;
+  unfused.description = model.architecture->describe(model.settings, apart);
   unfused.parameters_as_stored.reset();
   return unfused;
 }

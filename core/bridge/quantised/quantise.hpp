@@ -12,6 +12,9 @@ struct QuantisedModel {
   std::vector<SideFile> side_files;
 };
 
+// Whether Hugging Face stores some quantisable weights as [in, out].
+bool has_transposed_weights(const Description& description);
+
 // The model with its experts apart, if they are fused and the format has no such form.
 std::optional<Model> unfused_for_format(const Model& model, const ConversionOptions& options);
 
