@@ -113,3 +113,10 @@ def test_compare_logits_runs_across_ranks_and_fails_on_a_wrong_model(hf_model, f
     assert "same top token 100.0%" in megatron.compare(hf, [*words, *sizes], ranks)
     with pytest.raises(AssertionError, match="the logits differ"):
         megatron.compare(hf, [*words, "--rotary-base=500"])
+
+
+@pytest.mark.parametrize("file_format", ["torch_dist", "mp_rank"])
+def test_the_local_layer_spec_loads_ours_and_we_read_its(saved_by_megatron, family_checks, file_format):
+    local = ["--transformer-impl=local", "--no-persist-layer-norm", "--no-masked-softmax-fusion"]
+    hf, run = saved_by_megatron("qwen3", words=local, file_format=file_format)
+    assert_exports_as(family_checks, run, hf)
