@@ -9,26 +9,30 @@ namespace mbridge::app {
 namespace {
 
 struct Flags {
-  std::string device = "auto", only, dump;
+  std::string device = "auto", only, except, dump;
   std::vector<std::string> cases;
   bool time = false, json = false;
 };
 
 std::vector<std::string> chosen_cases(const Flags& flags) {
   auto cases = flags.cases.empty() ? suite::standard_cases() : flags.cases;
-  std::erase_if(cases, [&](const std::string& text) { return text.find(flags.only) == std::string::npos; });
-  if (cases.empty()) throw UsageError(fmt::format("no case contains '{}'", printable(flags.only)));
+  std::erase_if(cases, [&](const std::string& text) {
+    const auto has = [&](const std::string& part) { return text.find(part) != std::string::npos; };
+    return !has(flags.only) || (!flags.except.empty() && has(flags.except));
+  });
+  if (cases.empty()) throw UsageError("--only and --except leave no case to run");
   return cases;
 }
 
 void print(const std::string& text, const suite::Outcome& outcome, bool timed) {
+  const std::string kernels = list_some({outcome.plan.kernels.begin(), outcome.plan.kernels.end()});
   if (!outcome.failure.empty()) {
     fmt::print("FAILED  {}: {}\n", text, outcome.failure);
   } else if (timed) {
     fmt::print("{:9.1f} us forward {:9.1f} us backward  {}  [{}]\n", outcome.forward_seconds * 1e6,
-               outcome.backward_seconds * 1e6, text, outcome.plan.kernels);
+               outcome.backward_seconds * 1e6, text, kernels);
   } else {
-    fmt::print("ok  {:7.1e}  {}  [{}]\n", outcome.error, text, outcome.plan.kernels);
+    fmt::print("ok  {:7.1e}  {}  [{}]\n", outcome.error, text, kernels);
   }
   std::fflush(stdout);
 }
@@ -73,6 +77,7 @@ void add_selftest(Command& program) {
   program.add("selftest", "Check every kernel on this machine against its reference")
       .choice("--device", flags->device, {"auto", "cuda", "cpu", "reference"}, "Default: the GPU if there is one")
       .option("--only", flags->only, "Run the cases that contain this text")
+      .option("--except", flags->except, "Leave out the cases that contain this text")
       .option("--case", flags->cases, "Run this case in place of the standard ones; may be repeated")
       .flag("--time", flags->time, "Time the cases instead of checking them")
       .option("--dump", flags->dump, "Write each case's inputs and results into this folder")

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -45,8 +46,8 @@ class Stream {
 };
 
 struct OpPlan {
-  size_t workspace_bytes = 0;  // also enough for fewer tokens
-  std::string kernels;         // which implementation will run, for the log
+  size_t workspace_bytes = 0;     // also enough for fewer tokens
+  std::set<std::string> kernels;  // which implementations will run, for the log
 };
 
 // One device's memory and kernels. What runs when, and where tensors lie, is the caller's business.

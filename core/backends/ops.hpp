@@ -10,6 +10,7 @@
 // T is the number of packed tokens, which may differ from call to call and may be zero. Activations and weights are
 // all BF16 or all fp32 unless marked; indices are i32. A backward op holds its forward op and reads that op's inputs.
 // Gradients of parameters are dense fp32, are added to, and may be left out. Other outputs are overwritten.
+// That shapes agree is the caller's promise: a back end checks only its own limits.
 namespace mbridge::ops {
 
 // Document d is tokens offsets[d] to offsets[d + 1], and the last offset is T. Documents may be empty. Back ends
@@ -90,7 +91,8 @@ struct UpdateScales {
   int margin = 0;
 };
 
-// out [M, N] = a [M, K] b [N, K]^T + bias: each of a linear layer's three products in FP8.
+// out [M, N] = a [M, K] b [N, K]^T + bias: each of a linear layer's three products in FP8. The hardware wants
+// every size a multiple of 16. Other sizes are emulated, slowly and in more workspace, so pad T.
 struct QuantizedProduct {
   Quantized a, b;
   Tensor bias, out;
@@ -132,14 +134,20 @@ struct ActivationBackward {
   Tensor dy, dx, dup;
 };
 
-// Causal attention inside each document: q [T, heads, D], k [T, kv_heads, D], v [T, kv_heads, Dv], y [T, heads, Dv].
+// Attention inside each document: q [T, heads, D], k [T, kv_heads, D], v [T, kv_heads, Dv], y [T, heads, Dv].
 // sinks is fp32 [heads]: one more logit, with no value. log_sums is dense fp32 [T, heads, 1].
 struct Attention {
   Tensor q, k, v, sinks;
   Documents documents;
   Tensor y, log_sums;
   float scale = 1;
-  int64_t window = 0;  // keys seen, the token's own included; 0 for all
+  bool causal = true;
+  int64_t window = 0;  // if causal: the keys seen, the token's own included; 0 for all
+
+  // For a cache, or for context parallelism: k and v have rows and offsets of their own, and a document's queries are
+  // its last tokens. Only the first key_counts[d] of a document's rows hold keys; dk and dv leave the others alone.
+  Documents key_documents;
+  Tensor key_counts;
 };
 // Also reads forward.y and forward.log_sums.
 struct AttentionBackward {

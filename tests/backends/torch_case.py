@@ -23,7 +23,7 @@ class Dumped(NamedTuple):
 
 
 def parse_setting(key: str, text: str) -> Any:
-    if key in ("documents", "loads"):
+    if key in ("documents", "earlier", "loads"):
         return [int(size) for size in text.split(",")]
     if key in ("kind", "scaling"):
         return text
@@ -66,8 +66,12 @@ class TorchCase:
     def backward(self, results: Tensors) -> Tensors:
         if not self.leaves:
             return {}
-        seeds = {name: self.inputs.get("d" + name) for name in results if "d" + name in self.inputs or name == "objective"}
-        gradients = torch.autograd.grad([results[name] for name in seeds], list(self.leaves.values()), list(seeds.values()))
+        seeds = {
+            name: self.inputs.get("d" + name) for name in results if "d" + name in self.inputs or name == "objective"
+        }
+        gradients = torch.autograd.grad(
+            [results[name] for name in seeds], list(self.leaves.values()), list(seeds.values())
+        )
         return {"d" + name: gradient for name, gradient in zip(self.leaves, gradients, strict=True)}
 
     def errors(self) -> dict[str, tuple[float, float]]:

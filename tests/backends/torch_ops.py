@@ -47,7 +47,9 @@ def linear(s: Settings, t: Tensors) -> Tensors:
         y = torch._grouped_mm(x, t["weight"].view(len(loads), -1, x.shape[1]).mT, offs=t["offsets"][0, 1:].int())
     else:
         *pieces, spare = x.split([*loads, s["tokens"]])
-        products = [F.linear(piece, weight) for piece, weight in zip(pieces, t["weight"].chunk(len(loads)), strict=True)]
+        products = [
+            F.linear(piece, weight) for piece, weight in zip(pieces, t["weight"].chunk(len(loads)), strict=True)
+        ]
         y = torch.cat([*products, spare.new_zeros(len(spare), s["outputs"])])
     if "scale" in s:
         y = y * s["scale"]
@@ -117,21 +119,32 @@ def activation(s: Settings, t: Tensors) -> Tensors:
 
 
 def attention(s: Settings, t: Tensors) -> Tensors:
-    heads, width = s["heads"], s["width"]
-    kv_heads, value_width = s.get("kv_heads", heads), s.get("value_width", width)
+    heads, width, lengths = s["heads"], s["width"], s["documents"]
+    s = {"kv_heads": heads, "value_width": width, **s}
+    kv_heads, value_width = s["kv_heads"], s["value_width"]
+    counts = [length + earlier for length, earlier in zip(lengths, s.get("earlier", [0] * len(lengths)), strict=True)]
+    rooms = [count + s.get("spare", 0) for count in counts]
+    documents = zip(t["q"].split(lengths), t["kv"].split(rooms), counts, strict=True)
     pieces = []
-    for (qkv,) in by_document(s, t["qkv"]):
-        sections = qkv.split([heads * width, kv_heads * width, kv_heads * value_width], -1)
-        q, k, v = (x.unflatten(1, (n, -1)).transpose(0, 1)[None] for x, n in zip(sections, (heads, kv_heads, kv_heads)))
+    for queries, kv, count in documents if len(lengths) > 1 else [(t["q"], t["kv"], counts[0])]:
+        if len(queries) == 0:
+            continue
+        k, v = (kv[:count] if "spare" in s else kv).split([kv_heads * width, kv_heads * value_width], -1)
+        q, k, v = (
+            x[None].transpose(1, 2) for x in (queries, k.unflatten(1, (kv_heads, -1)), v.unflatten(1, (kv_heads, -1)))
+        )
         mask = None
-        if "window" in s or "sinks" in t:
-            seen = q.new_ones(len(qkv), len(qkv)).tril().triu(1 - s.get("window", len(qkv)))
+        if "window" in s or "earlier" in s or "sinks" in t:
+            earlier = count - len(queries)
+            seen = q.new_ones(len(queries), count).tril(earlier).triu(earlier + 1 - s.get("window", count))
             mask = seen.log().expand(heads, -1, -1)
         if mask is not None and "sinks" in t:
             k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-            mask = torch.cat([mask, t["sinks"].to(q.dtype).view(heads, 1, 1).expand(-1, len(qkv), 1)], -1)
-        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-        pieces.append(y[0].transpose(0, 1))
+            mask = torch.cat([mask, t["sinks"].to(q.dtype).view(heads, 1, 1).expand(-1, len(queries), 1)], -1)
+        causal = mask is None and not s.get("both_ways")
+        pieces.append(
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True).squeeze(0).transpose(0, 1)
+        )
     return {"y": join(pieces)}
 
 
@@ -154,7 +167,7 @@ def route(s: Settings, t: Tensors) -> Tensors:
 
 
 def dispatch(s: Settings, t: Tensors) -> Tensors:
-    local, top_k = s.get("local", s["experts"]), s["top_k"]
+    local, top_k = s["local" if "local" in s else "experts"], s["top_k"]
     experts = t["experts"].flatten() - s.get("first_expert", 0)
     drops = "local" in s or "capacity" in s
     if drops:
@@ -193,16 +206,22 @@ def scan(s: Settings, t: Tensors) -> Tensors:
     """By chunks of 128 tokens, as the Mamba-2 paper has it, with each step a batched matrix product."""
     steps = F.softplus(wide(t["dt"]) + t["dt_bias"]).clamp(s.get("least_step", 0), s.get("greatest_step", math.inf))
     pieces = []
-    for document in by_document(s, t["x"], steps, t["b"].view(len(steps), s["groups"], -1), t["c"].view(len(steps), s["groups"], -1)):
+    for document in by_document(
+        s, t["x"], steps, t["b"].view(len(steps), s["groups"], -1), t["c"].view(len(steps), s["groups"], -1)
+    ):
         tokens = len(document[0])
-        x, step, b, c = (F.pad(v, (0, 0) * (v.dim() - 1) + (0, -tokens % 128)).unflatten(0, (-1, 128)) for v in document)
+        x, step, b, c = (
+            F.pad(v, (0, 0) * (v.dim() - 1) + (0, -tokens % 128)).unflatten(0, (-1, 128)) for v in document
+        )
         # Axes: chunk z, tokens i and j, group g, head of the group h, head width p, state n.
         u = (x * step[..., None]).to(x.dtype).unflatten(2, (s["groups"], -1))
         log_decays = (-step * t["a_log"].exp()).unflatten(2, (s["groups"], -1)).permute(0, 2, 3, 1)
         inside = decays(log_decays)
         mix = (torch.einsum("zign,zjgn->zgij", c, b)[:, :, None] * inside).to(x.dtype)
         y = torch.einsum("zghij,zjghp->zighp", mix, u)
-        leaving = torch.einsum("zjghp,zjgn->zghpn", u * inside[..., -1, :].permute(0, 3, 1, 2)[..., None].to(x.dtype), b)
+        leaving = torch.einsum(
+            "zjghp,zjgn->zghpn", u * inside[..., -1, :].permute(0, 3, 1, 2)[..., None].to(x.dtype), b
+        )
         across = decays(F.pad(log_decays.sum(-1).permute(1, 2, 0), (1, 0)))[..., :-1, 1:]
         entering = torch.einsum("ghyz,zghpn->yghpn", across.to(x.dtype), leaving)
         from_entry = log_decays.cumsum(-1).exp().permute(0, 3, 1, 2)[..., None].to(x.dtype)
@@ -244,5 +263,21 @@ def adamw(s: Settings, t: Tensors) -> Tensors:
 
 RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
     recipe.__name__: recipe
-    for recipe in (activation, adamw, add, attention, convolution, dispatch, embedding, fp8_linear, linear, linear_loss, norm, rope, route, scan, sharded_loss)
+    for recipe in (
+        activation,
+        adamw,
+        add,
+        attention,
+        convolution,
+        dispatch,
+        embedding,
+        fp8_linear,
+        linear,
+        linear_loss,
+        norm,
+        rope,
+        route,
+        scan,
+        sharded_loss,
+    )
 }

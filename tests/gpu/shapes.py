@@ -5,15 +5,17 @@ import random
 TOKENS = 4096
 
 
-def loads(experts: int, top_k: int) -> str:
+def loads(experts: int, top_k: int, tokens: int = TOKENS) -> str:
     """Tokens for each expert, uneven as under a real router: popularity varies about threefold."""
     draw = random.Random(0)
     popularity = [draw.uniform(0.5, 1.5) for _ in range(experts)]
-    chosen = draw.choices(range(experts), popularity, k=TOKENS * top_k)
+    chosen = draw.choices(range(experts), popularity, k=tokens * top_k)
     return ",".join(str(chosen.count(expert)) for expert in range(experts))
 
 
-T, DOCUMENT = f"bf16 tokens={TOKENS}", f"bf16 documents={TOKENS}"
+T, DOCUMENT, EXPERTS = f"bf16 tokens={TOKENS}", f"bf16 documents={TOKENS}", "linear bf16 tokens=0"
+PACKED = "bf16 documents=900,130,1400,77,512,333,600,144"
+EIGHTFOLD = loads(128, 8, 8 * TOKENS)
 
 CASES = {
     "Qwen3-0.6B embedding": f"embedding {T} width=1024 ids=151936",
@@ -25,17 +27,20 @@ CASES = {
     "Qwen3-0.6B head and loss": f"linear_loss {T} width=1024 ids=151936",
     "Llama-8B add and norm": f"norm {T} width=4096 residual=1",
     "Llama-8B attention": f"attention {DOCUMENT} heads=32 kv_heads=8 width=128",
-    "Llama-8B attention, 8 documents": "attention bf16 documents=900,130,1400,77,512,333,600,144 heads=32 kv_heads=8 width=128",
+    "Llama-8B attention, 8 documents": f"attention {PACKED} heads=32 kv_heads=8 width=128",
     "Llama-8B SwiGLU": f"activation {T} kind=swiglu width=14336",
     "Llama-8B down": f"linear {T} inputs=14336 outputs=4096",
+    "Llama-8B adapter, into rank 16": f"linear {T} inputs=4096 outputs=16",
+    "Llama-8B adapter, out of rank 16": f"linear {T} inputs=16 outputs=14336",
     "Llama-8B down, FP8 delayed": f"fp8_linear {T} inputs=14336 outputs=4096 scaling=delayed",
     "Llama-8B down, FP8 current": f"fp8_linear {T} inputs=14336 outputs=4096 scaling=current",
     "Llama-8B down, FP8 blocks": f"fp8_linear {T} inputs=14336 outputs=4096 scaling=blocks",
     "Qwen3-30B router": f"route {T} experts=128 top_k=8 normalize=1 balance=0.001",
     "Qwen3-30B dispatch and combine": f"dispatch {T} width=2048 experts=128 top_k=8",
-    "Qwen3-30B experts, gate and up": f"linear bf16 tokens=0 inputs=2048 outputs=1536 loads={loads(128, 8)}",
-    "Qwen3-30B experts, down": f"linear bf16 tokens=0 inputs=768 outputs=2048 loads={loads(128, 8)}",
-    "Nemotron-Nano experts, up": f"linear bf16 tokens=0 inputs=2688 outputs=1856 loads={loads(128, 6)}",
+    "Qwen3-30B experts, gate and up": f"{EXPERTS} inputs=2048 outputs=1536 loads={loads(128, 8)}",
+    "Qwen3-30B experts, gate and up, 8 sequences": f"{EXPERTS} inputs=2048 outputs=1536 loads={EIGHTFOLD}",
+    "Qwen3-30B experts, down": f"{EXPERTS} inputs=768 outputs=2048 loads={loads(128, 8)}",
+    "Nemotron-Nano experts, up": f"{EXPERTS} inputs=2688 outputs=1856 loads={loads(128, 6)}",
     "Nemotron-Nano convolution": f"convolution {DOCUMENT} width=6144 bias=1",
     "Nemotron-Nano scan": f"scan {DOCUMENT} heads=64 groups=8 width=64 state=128",
     "Nemotron-Nano gated norm": f"norm {T} heads=8 width=512 gate=1",

@@ -21,10 +21,3 @@ mbridge_module(cuda
 list(TRANSFORM MBRIDGE_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE machine_code_only)
 set_target_properties(mbridge_cuda_module PROPERTIES CUDA_ARCHITECTURES "${machine_code_only}")
 target_link_options(mbridge_cuda_module PRIVATE LINKER:--no-undefined)
-# This file only describes graphs, and optimising the frontend's headers would double its compile time.
-set_source_files_properties(libraries/cudnn.cpp PROPERTIES COMPILE_OPTIONS -O0)
-
-add_custom_target(bundle
-  COMMAND ${PROJECT_SOURCE_DIR}/tests/gpu/make_bundle.sh ${PROJECT_BINARY_DIR}
-  DEPENDS mbridge mbridge_cuda_module mbridge_cuda_emulator_module
-  USES_TERMINAL)

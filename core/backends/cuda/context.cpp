@@ -8,7 +8,6 @@ OpPlan Context::prepare(const Device& device, const ops::Op& op) {
   Context context(device);
   context.preparing_ = true;
   context.enqueue_op(op);
-  if (context.plan_.kernels.empty()) context.note("own kernels");
   return context.plan_;
 }
 
@@ -24,8 +23,7 @@ void Context::enqueue_op(const ops::Op& op) {
 }
 
 void Context::note(std::string_view kernels) {
-  if (!preparing_ || plan_.kernels.find(kernels) != std::string::npos) return;
-  plan_.kernels += fmt::format("{}{}", plan_.kernels.empty() ? "" : ", ", kernels);
+  if (preparing_) plan_.kernels.emplace(kernels);
 }
 
 void* Context::take(size_t bytes) {

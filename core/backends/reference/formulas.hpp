@@ -55,9 +55,8 @@ class Totals {
       : values_(like.count()), view_(Tensor::dense(values_.data(), DType::f64, like.rows, like.heads, like.width)) {}
 
   double& operator()(int64_t row, int64_t head, int64_t column) { return *view_.at<double>(row, head, column); }
-  void write_to(const Tensor& out) {
-    for_each(out, [&](int64_t row, int64_t head, int64_t i) { at(out, row, head, i) = (*this)(row, head, i); });
-  }
+  void write_to(const Tensor& out) const { write_to(out, 0, out.rows); }
+  void write_to(const Tensor& out, int64_t begin, int64_t end) const;
 
  private:
   Values values_;

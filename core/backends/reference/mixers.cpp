@@ -4,28 +4,38 @@
 namespace mbridge::reference {
 namespace {
 
-// One query's softmax over the keys from `first` on.
+// One query's softmax over the keys from `first` to `last`.
 struct Softmax {
-  int64_t token, head, kv_head, first;
+  int64_t token, head, kv_head, first, last;
   Values weights;
   double log_sum;
 };
 
+std::pair<int64_t, int64_t> keys_of(const ops::Attention& op, int64_t d) {
+  if (!op.key_counts) return {index_at(op.documents.offsets, d), index_at(op.documents.offsets, d + 1)};
+  const int64_t begin = index_at(op.key_documents.offsets, d);
+  return {begin, begin + index_at(op.key_counts, d)};
+}
+
 template <class Visit>
 void for_each_query(const ops::Attention& op, Visit visit) {
-  for_each_range(op.documents.offsets, 0, [&](int64_t, int64_t begin, int64_t end) {
+  for_each_range(op.documents.offsets, 0, [&](int64_t d, int64_t begin, int64_t end) {
+    const auto [keys_begin, keys_end] = keys_of(op, d);
     for (int64_t t = begin; t < end; ++t) {
+      const int64_t own_key = keys_end - (end - t), last = op.causal ? own_key : keys_end - 1;
+      const int64_t first = op.causal && op.window > 0 ? std::max(keys_begin, own_key - op.window + 1) : keys_begin;
       for (int64_t h = 0; h < op.q.heads; ++h) {
         const int64_t g = h / (op.q.heads / op.k.heads);
-        const int64_t first = op.window > 0 ? std::max(begin, t - op.window + 1) : begin;
+
         Values logits;
-        for (int64_t j = first; j <= t; ++j) {
+        for (int64_t j = first; j <= last; ++j) {
           logits.push_back(op.scale *
                            sum(op.q.width, [&](int64_t i) { return at(op.q, t, h, i) * at(op.k, j, g, i); }));
         }
         if (op.sinks) logits.push_back(at(op.sinks, h));
-        Softmax softmax{t, h, g, first, {}, log_sum_exp(logits)};
-        for (int64_t j = first; j <= t; ++j) softmax.weights.push_back(std::exp(logits[j - first] - softmax.log_sum));
+        Softmax softmax{t, h, g, first, last, {}, log_sum_exp(logits)};
+        for (int64_t j = first; j <= last; ++j)
+          softmax.weights.push_back(std::exp(logits[j - first] - softmax.log_sum));
         visit(softmax);
       }
     }
@@ -94,12 +104,12 @@ void compute(const ops::AttentionBackward& op) {
   for_each_query(f, [&](const Softmax& s) {
     const int64_t t = s.token, h = s.head, g = s.kv_head;
     Values dweights;
-    for (int64_t j = s.first; j <= t; ++j) {
+    for (int64_t j = s.first; j <= s.last; ++j) {
       dweights.push_back(sum(f.v.width, [&](int64_t i) { return at(op.dy, t, h, i) * at(f.v, j, g, i); }));
     }
     const double mean = sum(dweights.size(), [&](int64_t j) { return s.weights[j] * dweights[j]; });
     if (op.dsinks) at(op.dsinks, h) += -std::exp(at(f.sinks, h) - s.log_sum) * mean;
-    for (int64_t j = s.first; j <= t; ++j) {
+    for (int64_t j = s.first; j <= s.last; ++j) {
       const double weight = s.weights[j - s.first], dlogit = f.scale * weight * (dweights[j - s.first] - mean);
       for (int64_t i = 0; i < f.v.width; ++i) dv(j, g, i) += weight * at(op.dy, t, h, i);
       for (int64_t i = 0; i < f.q.width; ++i) {
@@ -109,8 +119,11 @@ void compute(const ops::AttentionBackward& op) {
     }
   });
   dq.write_to(op.dq);
-  dk.write_to(op.dk);
-  dv.write_to(op.dv);
+  for (int64_t d = 0; d < f.documents.count(); ++d) {
+    const auto [begin, end] = keys_of(f, d);
+    dk.write_to(op.dk, begin, end);
+    dv.write_to(op.dv, begin, end);
+  }
 }
 
 void compute(const ops::CausalConvolution& op) {

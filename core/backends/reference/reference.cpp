@@ -10,7 +10,7 @@ namespace {
 class ReferenceBackend : public HostBackend {
  public:
   std::string description() const override { return "the plain references"; }
-  OpPlan prepare(const ops::Op& /*op*/) override { return {.kernels = "reference"}; }
+  OpPlan prepare(const ops::Op& /*op*/) override { return {.kernels = {"reference"}}; }
   void run(const ops::Op& op, std::span<std::byte> /*workspace*/) override {
     std::visit([](const auto& chosen) { compute(chosen); }, op);
   }
@@ -19,6 +19,10 @@ class ReferenceBackend : public HostBackend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend() { return std::make_unique<ReferenceBackend>(); }
+
+void Totals::write_to(const Tensor& out, int64_t begin, int64_t end) const {
+  compute(ops::Add{.a = view_.slice_rows(begin, end - begin), .out = out.slice_rows(begin, end - begin)});
+}
 
 Element::Element(const Tensor& tensor, int64_t row, int64_t head, int64_t column)
     : address_(tensor.slice_columns(row * tensor.row_stride + head * tensor.head_stride + column, 1).data),

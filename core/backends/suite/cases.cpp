@@ -52,10 +52,21 @@ constexpr const char* in_both_dtypes[] = {
 
     "attention documents=70,1,0,131,33,0 heads=4 kv_heads=2 width=64 pad=8",
     "attention documents=150,20 longest=512 heads=4 kv_heads=1 width=64 window=33 sinks=1",
+    // The same bounds with fewer tokens: a back end may use what it prepared for the case above.
+    "attention documents=3,70 longest=512 heads=4 kv_heads=1 width=64 window=33 sinks=1",
+    "attention documents=72,72 heads=4 kv_heads=2 width=64 window=20 sinks=1 pad=8",
+    "attention documents=1,1 heads=24 width=64 sinks=1",
     "attention documents=65,40 heads=2 width=192 value_width=128",
+    "attention documents=70 heads=2 width=192 value_width=128",
     "attention documents=129 heads=2 kv_heads=1 width=128",
     "attention documents=9,35 heads=3 kv_heads=1 width=24 value_width=16",
-    "attention documents=1,34 heads=3 width=10 value_width=7 window=2 sinks=1 pad=1",
+    "attention documents=1,34 heads=15 kv_heads=5 width=10 value_width=7 window=2 sinks=1 pad=1",
+    "attention documents=70,0,33 heads=2 width=72 both_ways=1",
+    "attention documents=40,40 heads=2 width=64 both_ways=1",
+    "attention documents=1,1,1 earlier=200,0,31 spare=5 heads=4 kv_heads=2 width=64 sinks=1",
+    "attention documents=40,0,9 earlier=150,20,0 heads=4 kv_heads=2 width=128 pad=8",
+    "attention documents=0,35,3 earlier=7,300,2 spare=3 heads=2 width=64 window=20",
+    "attention documents=0 earlier=5 heads=2 width=64",
     "attention documents=0 heads=2 width=64",
 
     "route tokens=37 experts=128 top_k=8 normalize=1 balance=0.01",
@@ -75,6 +86,7 @@ constexpr const char* in_both_dtypes[] = {
 
     "scan documents=200,1,0,55,70 heads=4 groups=2 width=64 state=128 pad=8",
     "scan documents=64,64,3 heads=3 groups=1 width=80 state=16 least_step=0.02 greatest_step=0.3",
+    "scan documents=70,9 heads=2 groups=1 width=16 state=264",
     "scan documents=5,70 heads=2 groups=2 width=7 state=9 pad=1",
     "scan documents=0 heads=2 groups=1 width=8 state=8",
 

@@ -172,31 +172,42 @@ void activation(Case& c, Trial& t) {
       ops::ActivationBackward{op, t.input("dy", like(op.y)), dx.slice_columns(0, width), dx.slice_columns(width, up)}};
 }
 
-// q, k and v are sections of one matrix.
+// k and v are sections of one matrix. With `earlier`, each document has that many keys before its queries, and
+// `spare` unused rows after them.
 void attention(Case& c, Trial& t) {
   const auto [documents, tokens] = documents_of(c, t);
   const int64_t heads = c.size("heads"), kv_heads = c.size("kv_heads", heads);
   const int64_t width = c.size("width"), value_width = c.size("value_width", width);
-  const int64_t keys_at = heads * width, values_at = keys_at + kv_heads * width;
-  const auto sections = [&](const Tensor& all) {
-    return std::array{all.slice_columns(0, keys_at).with_heads(heads),
-                      all.slice_columns(keys_at, values_at - keys_at).with_heads(kv_heads),
-                      all.slice_columns(values_at, all.width - values_at).with_heads(kv_heads)};
+  ops::Attention op{.q = t.input("q", {tokens, heads, width}),
+                    .sinks = c.flag("sinks") ? t.input("sinks", vector_of(heads), {1, 2, f32}) : Tensor{},
+                    .documents = documents,
+                    .y = t.output("y", {tokens, heads, value_width}),
+                    .log_sums = t.temporary({tokens, heads, 1}, f32),
+                    .scale = 1 / std::sqrt(static_cast<float>(width)),
+                    .causal = !c.flag("both_ways"),
+                    .window = c.size("window", 0)};
+  int64_t keys = tokens;
+  if (auto counts = c.sizes("earlier"); !counts.empty()) {
+    auto rooms = c.sizes("documents");
+    counts.resize(rooms.size());
+    for (size_t d = 0; d < rooms.size(); ++d) {
+      counts[d] += rooms[d];
+      rooms[d] = counts[d] + static_cast<int32_t>(c.size("spare", 0));
+    }
+    op.key_documents = {t.indices("key_offsets", 1, offsets_of(rooms)), *std::max_element(rooms.begin(), rooms.end())};
+    op.key_counts = t.indices("key_counts", 1, counts);
+    keys = offsets_of(rooms).back();
+  }
+  const auto sections = [&](const Tensor& both) {
+    return std::pair{both.slice_columns(0, kv_heads * width).with_heads(kv_heads),
+                     both.slice_columns(kv_heads * width, kv_heads * value_width).with_heads(kv_heads)};
   };
-  const Tensor qkv = t.input("qkv", {tokens, 1, values_at + kv_heads * value_width});
-  const auto [q, k, v] = sections(qkv);
-  const auto [dq, dk, dv] = sections(t.output("dqkv", like(qkv)));
-  const ops::Attention op{q,
-                          k,
-                          v,
-                          c.flag("sinks") ? t.input("sinks", vector_of(heads), {1, 2, f32}) : Tensor{},
-                          documents,
-                          t.output("y", {tokens, heads, value_width}),
-                          t.temporary({tokens, heads, 1}, f32),
-                          1 / std::sqrt(static_cast<float>(width)),
-                          c.size("window", 0)};
+  const Tensor kv = t.input("kv", {keys, 1, kv_heads * (width + value_width)});
+  std::tie(op.k, op.v) = sections(kv);
+  const auto [dk, dv] = sections(t.output("dkv", like(kv)));
   t.forward = {op};
-  t.backward = {ops::AttentionBackward{op, t.input("dy", like(op.y)), dq, dk, dv, t.accumulator("dsinks", op.sinks)}};
+  t.backward = {ops::AttentionBackward{op, t.input("dy", like(op.y)), t.output("dq", like(op.q)), dk, dv,
+                                       t.accumulator("dsinks", op.sinks)}};
 }
 
 void route(Case& c, Trial& t) {

@@ -17,17 +17,12 @@ class Run {
   Run(Backend& backend, Case& settings)
       : backend_(backend), stream_(backend.make_stream()), trial(backend, *stream_, settings) {
     follow_recipe(settings, trial);
-    const auto passes = {&trial.set_up, &trial.forward, &trial.backward, &trial.wind_up};
-    for (const auto* pass : passes) {
-      for (const ops::Op& op : *pass) include(backend.prepare(op));
-    }
+    for (const ops::Op& op : trial.all_ops()) include(backend.prepare(op));
     workspace_ = backend.allocate(plan.workspace_bytes, Memory::device);
-    for (const auto* pass : passes) {
-      for (const ops::Op& op : *pass) {
-        const size_t bytes = backend.prepare(op).workspace_bytes;
-        stream_->fill(workspace_.get(), 0xff, bytes);
-        stream_->run(op, {workspace_.get(), bytes});
-      }
+    for (const ops::Op& op : trial.all_ops()) {
+      const size_t bytes = backend.prepare(op).workspace_bytes;
+      stream_->fill(workspace_.get(), 0xff, bytes);
+      stream_->run(op, {workspace_.get(), bytes});
     }
     stream_->synchronize();
   }
@@ -55,8 +50,7 @@ class Run {
  private:
   void include(const OpPlan& more) {
     plan.workspace_bytes = std::max(plan.workspace_bytes, more.workspace_bytes);
-    if (plan.kernels.find(more.kernels) == std::string::npos)
-      plan.kernels += (plan.kernels.empty() ? "" : "; ") + more.kernels;
+    plan.kernels.insert(more.kernels.begin(), more.kernels.end());
   }
 
   Backend& backend_;

@@ -149,6 +149,12 @@ Tensor Trial::updated(const Tensor& last_input) {
   return last_input;
 }
 
+std::vector<ops::Op> Trial::all_ops() const {
+  std::vector<ops::Op> all;
+  for (const auto* pass : {&set_up, &forward, &backward, &wind_up}) all.insert(all.end(), pass->begin(), pass->end());
+  return all;
+}
+
 std::vector<std::byte> Trial::download(const Slot& slot) {
   std::vector<std::byte> bytes(bytes_of(slot.tensor));
   stream_.copy(bytes.data(), slot.tensor.data, bytes.size());

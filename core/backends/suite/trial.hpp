@@ -66,6 +66,7 @@ class Trial {
   Tensor temporary(Extents extents, std::optional<DType> dtype = std::nullopt);
   Tensor updated(const Tensor& last_input);  // makes it a result too
 
+  std::vector<ops::Op> all_ops() const;
   const std::vector<Slot>& slots() const { return slots_; }
   std::vector<std::byte> download(const Slot& slot);
 

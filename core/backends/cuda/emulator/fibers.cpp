@@ -3,6 +3,7 @@
 #include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
+#include <deque>
 #include <vector>
 
 #include "core/backends/cuda/kernels/lanes.hpp"
@@ -20,12 +21,21 @@ struct Stack {
   size_t bytes = 0;
 };
 
+struct Copy {
+  struct alignas(16) Piece {
+    std::byte bytes[16];
+  };
+  Piece* to;
+  const Piece* from;
+  int batch;
+};
+
 struct Fiber {
   ucontext_t context;
   std::unique_ptr<std::byte[]> stack{new std::byte[stack_bytes]};
   Waiting waiting = Waiting::finished;
-  int exchanges = 0;
-  std::vector<std::pair<void*, const void*>> copies;
+  int exchanges = 0, batches = 0;
+  std::deque<Copy> copies;
 };
 
 struct Machine {
@@ -103,7 +113,7 @@ void run_block(bool reversed) {
   for (int thread = 0; thread < machine.grid.threads; ++thread) {
     Fiber& fiber = *machine.fibers[thread];
     fiber.waiting = Waiting::for_block;
-    fiber.exchanges = 0;
+    fiber.exchanges = fiber.batches = 0;
     fiber.copies.clear();
   }
   const int warps = machine.grid.threads / warp_size;
@@ -147,14 +157,20 @@ const std::array<uint64_t, warp_size>& exchange(uint64_t offer) {
   return offers;
 }
 
-void start_copy(void* shared, const void* global) { machine.current().copies.emplace_back(shared, global); }
+void start_copy(void* shared, const void* global, bool present) {
+  static constexpr Copy::Piece zeros{};
+  Fiber& fiber = machine.current();
+  fiber.copies.push_back(
+      {static_cast<Copy::Piece*>(shared), present ? static_cast<const Copy::Piece*>(global) : &zeros, fiber.batches});
+}
 
-void finish_copies() {
-  struct alignas(16) Piece {
-    std::byte bytes[16];
-  };
-  for (const auto& [to, from] : machine.current().copies) *static_cast<Piece*>(to) = *static_cast<const Piece*>(from);
-  machine.current().copies.clear();
+void end_copy_batch() { ++machine.current().batches; }
+
+void finish_copies_but(int pending) {
+  Fiber& fiber = machine.current();
+  for (; !fiber.copies.empty() && fiber.copies.front().batch < fiber.batches - pending; fiber.copies.pop_front()) {
+    *fiber.copies.front().to = *fiber.copies.front().from;
+  }
 }
 
 }  // namespace mbridge::cuda

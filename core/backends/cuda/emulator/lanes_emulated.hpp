@@ -24,8 +24,13 @@ void sync_block();
 const std::array<uint64_t, warp_size>& exchange(uint64_t offer);
 
 // Like the GPU's, the copy arrives no sooner than it must, so a missing wait shows.
-void start_copy(void* shared, const void* global);
-void finish_copies();
+void start_copy(void* shared, const void* global, bool present = true);
+void end_copy_batch();
+void finish_copies_but(int pending);
+template <int Pending>
+void finish_copies() {
+  finish_copies_but(Pending);
+}
 
 inline void sync_warp() { exchange(0); }
 
@@ -61,6 +66,7 @@ inline uint32_t round_pair(float low, float high) {
 
 template <class Kernel>
 void launch(Context& context, const Grid& grid, const Kernel& kernel) {
+  context.note("own kernels");
   if (context.preparing()) return;
   if constexpr (UsesShared<Kernel>) {
     using Shared = typename Kernel::Shared;

@@ -171,7 +171,7 @@ template <template <class> class Kernel, class... Arguments>
 void launch_over(Context& context, std::initializer_list<Tensor> tensors, const Grid& grid,
                  const Arguments&... arguments) {
   if (all_aligned(tensors)) return launch(context, grid, Kernel<Aligned>{arguments...});
-  context.note("own kernels, scalar access");
+  context.note("scalar access");
   launch(context, grid, Kernel<Anywise>{arguments...});
 }
 

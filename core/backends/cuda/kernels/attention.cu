@@ -22,9 +22,32 @@ MBRIDGE_DEVICE float dot(const Tensor& a, Head i, const Tensor& b, Head j) {
   return total;
 }
 
-MBRIDGE_DEVICE int64_t first_key(const ops::Attention& op, int64_t token) {
-  const int64_t begin = span_of(op.documents, token).begin;
-  return op.window > 0 && token - op.window >= begin ? token - op.window + 1 : begin;
+// Which of a document's queries and keys meet.
+struct Mask {
+  Span queries, keys;
+  bool causal;
+  int window;
+
+  MBRIDGE_DEVICE Mask(const ops::Attention& op, int document)
+      : causal(op.causal), window(op.window > 0 ? static_cast<int>(op.window) : INT32_MAX / 2) {
+    keys = queries = {op.documents.offsets.at<int32_t>()[document], op.documents.offsets.at<int32_t>()[document + 1]};
+    if (!op.key_counts) return;
+    keys.begin = op.key_documents.offsets.at<int32_t>()[document];
+    keys.end = keys.begin + op.key_counts.at<int32_t>()[document];
+  }
+
+  MBRIDGE_DEVICE Span keys_of(int64_t query) const {
+    const int own = static_cast<int>(query) + keys.end - queries.end;
+    return causal ? Span{Greater{}(keys.begin, own + 1 - window), own + 1} : keys;
+  }
+  MBRIDGE_DEVICE Span queries_of(int64_t key) const {
+    const int own = static_cast<int>(key) + queries.end - keys.end;
+    return causal ? Span{Greater{}(queries.begin, own), lesser(queries.end, own + window)} : queries;
+  }
+};
+
+MBRIDGE_DEVICE Span keys_of(const ops::Attention& op, int64_t query) {
+  return Mask(op, range_of(op.documents.offsets, query)).keys_of(query);
 }
 
 using LaneWeights = Vector<float, 256>;
@@ -67,14 +90,15 @@ struct AttentionKernel {
     const int64_t kv_head = query.head / (op.q.heads / op.k.heads);
     WeightedSum y;
     float top = -INFINITY, total = 0;
-    for (int64_t first = first_key(op, query.token); first <= query.token; first += warp_size) {
+    const Span keys = keys_of(op, query.token);
+    for (int64_t first = keys.begin; first < keys.end; first += warp_size) {
       const Head key{first + lane_index(), kv_head};
-      const float logit = key.token <= query.token ? op.scale * dot(op.q, query, op.k, key) : -INFINITY;
+      const float logit = key.token < keys.end ? op.scale * dot(op.q, query, op.k, key) : -INFINITY;
       const float new_top = fmaxf(top, warp_reduce(logit, Greater{}));
       const float shrink = expf(top - new_top), weight = expf(logit - new_top);
       total = total * shrink + weight;
       y.columns = make_pack<columns_per_lane>([&](int i) { return y.columns[i] * shrink; });
-      y.add(shared, weight, op.v, {first, kv_head}, query.token + 1);
+      y.add(shared, weight, op.v, {first, kv_head}, keys.end);
       top = new_top;
     }
     total = warp_reduce(total, Plus{});
@@ -158,9 +182,10 @@ struct QueryGradientKernel : PairGradients {
     if (query.token >= f.q.rows) return;
     const int64_t kv_head = query.head / (f.q.heads / f.k.heads);
     WeightedSum dq;
-    for (int64_t first = first_key(f, query.token); first <= query.token; first += warp_size) {
+    const Span keys = keys_of(f, query.token);
+    for (int64_t first = keys.begin; first < keys.end; first += warp_size) {
       const Head key{first + lane_index(), kv_head};
-      dq.add(shared, key.token <= query.token ? pair(query, key).dlogit : 0, f.k, {first, kv_head}, query.token + 1);
+      dq.add(shared, key.token < keys.end ? pair(query, key).dlogit : 0, f.k, {first, kv_head}, keys.end);
     }
     dq.store(op.dq, query, f.scale);
   }
@@ -171,11 +196,13 @@ struct KeyGradientKernel : PairGradients {
     const ops::Attention& f = op.forward;
     const Head key = own_head(f.k);
     if (key.token >= f.k.rows) return;
-    const int64_t group = f.q.heads / f.k.heads, document_end = span_of(f.documents, key.token).end;
-    const int64_t end = f.window > 0 ? lesser(document_end, key.token + f.window) : document_end;
+    const Mask mask(f, range_of((f.key_counts ? f.key_documents : f.documents).offsets, key.token));
+    if (key.token >= mask.keys.end) return;
+    const auto [begin, end] = mask.queries_of(key.token);
+    const int64_t group = f.q.heads / f.k.heads;
     WeightedSum dk, dv;
     for (int64_t head = key.head * group; head < (key.head + 1) * group; ++head) {
-      for (int64_t first = key.token; first < end; first += warp_size) {
+      for (int64_t first = begin; first < end; first += warp_size) {
         const Pair own = first + lane_index() < end ? pair({first + lane_index(), head}, key) : Pair{};
         dk.add(shared, own.dlogit, f.q, {first, head}, end);
         dv.add(shared, own.weight, op.dy, {first, head}, end);
@@ -194,7 +221,7 @@ bool attend_with_libraries(Context& context, const Op& op, const ops::Attention&
     fail("the CUDA back end takes attention heads up to {} wide, not {} and {}", widest_head, f.q.width, f.v.width);
   }
   Libraries* libraries = context.device().libraries;
-  if (f.q.rows == 0 || (libraries != nullptr && libraries->attend(context, op))) return true;
+  if (f.q.rows > 0 && libraries != nullptr && libraries->attend(context, op)) return true;
   context.note("plain attention");
   return false;
 }

@@ -8,7 +8,7 @@ namespace {
 // A block for each token: one pass over its logits for the sum, and one for the gradient.
 template <class Access>
 struct CrossEntropyKernel {
-  static constexpr int max_threads = 1024, batch = 4;
+  static constexpr int max_threads = 1024, batch = Access::whole_packs ? 4 : 1;
   using Shared = Vector<float, max_threads / warp_size>;
   ops::CrossEntropy op;
 

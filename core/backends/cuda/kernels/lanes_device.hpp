@@ -9,7 +9,11 @@
 
 namespace mbridge::cuda {
 
-MBRIDGE_DEVICE int thread_index() { return threadIdx.x; }
+MBRIDGE_DEVICE int thread_index() {
+  const auto index = static_cast<int>(threadIdx.x);
+  __builtin_assume(index >= 0 && index < 1024);  // divisions become shifts
+  return index;
+}
 MBRIDGE_DEVICE int block_threads() { return blockDim.x; }
 MBRIDGE_DEVICE Index3 block_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
 MBRIDGE_DEVICE Index3 grid_blocks() { return {gridDim.x, gridDim.y, gridDim.z}; }
@@ -40,12 +44,19 @@ MBRIDGE_DEVICE uint32_t round_pair(float low, float high) {
   return pair;
 }
 
-// Starts copying 16 bytes to shared memory. They are there for this thread after finish_copies.
-MBRIDGE_DEVICE void start_copy(void* shared, const void* global) {
+// Starts copying 16 bytes to shared memory: zeros, and nothing is read, unless they are `present`.
+MBRIDGE_DEVICE void start_copy(void* shared, const void* global, bool present = true) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(present ? 16 : 0)
+               : "memory");
 }
-MBRIDGE_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+MBRIDGE_DEVICE void end_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's ended batches but the last `Pending`.
+template <int Pending>
+MBRIDGE_DEVICE void finish_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 // A kernel may name the blocks that should fit on a multiprocessor, which caps its registers.
 template <class Kernel>
@@ -66,6 +77,7 @@ __global__ void __launch_bounds__(Kernel::max_threads, resident_blocks<Kernel>)
 
 template <class Kernel>
 void launch(Context& context, const Grid& grid, const Kernel& kernel) {
+  context.note("own kernels");
   if (context.preparing() || grid.empty()) return;
   int shared_bytes = 0;
   if constexpr (UsesShared<Kernel>) shared_bytes = sizeof(typename Kernel::Shared);

@@ -115,7 +115,9 @@ template <>
 void enqueue(Context& context, const ops::SumRows& op) {
   const Grid grid{{ceil_div(op.x.width, SumRowsKernel<Aligned>::strip), op.total.rows}};
   const bool whole_floats = op.x.dtype == DType::f32 && is_aligned(op.x, sizeof(Pack<>));
-  launch_over<SumRowsKernel>(context, {whole_floats ? Tensor{} : op.x}, grid, op);
+  // Most calls add up a few partial sums, whose access is not worth a word in the plan.
+  if (whole_floats || all_aligned({op.x})) return launch(context, grid, SumRowsKernel<Aligned>{op});
+  launch(context, grid, SumRowsKernel<Anywise>{op});
 }
 
 template <>

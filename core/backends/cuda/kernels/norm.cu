@@ -90,12 +90,13 @@ struct NormBackwardKernel {
   Tensor partials;
 
   struct Inputs {
-    Raw x, dy, extra;  // extra is the gate or dsum
+    Raw x, dy, weight, extra;  // extra is the gate or dsum
   };
 
   MBRIDGE_DEVICE Inputs fetch(Place at) const {
     const ops::RmsNorm& f = op.forward;
     return {Access::fetch(f.sum ? f.sum : f.x, at), Access::fetch(op.dy, at),
+            Access::fetch(f.weight, {0, block_index().y, at.column}),
             f.gate || op.dsum ? Access::fetch(f.gate ? f.gate : op.dsum, at) : Raw{}};
   }
 
@@ -118,35 +119,38 @@ struct NormBackwardKernel {
   MBRIDGE_DEVICE void operator()(Shared& shared) const {
     const ops::RmsNorm& f = op.forward;
     const auto inside = [&](int pack) { return layout.column(pack) < f.x.width; };
-    Raw weights[Packs];
+
     Pack<> dweight[Packs] = {};
-    MBRIDGE_UNROLL
-    for (int p = 0; p < Packs; ++p) {
-      weights[p] = inside(p) ? Access::fetch(f.weight, {0, block_index().y, layout.column(p)}) : Raw{};
-    }
+
     for (int64_t first = block_index().x * layout.groups; first < layout.items;
          first += grid_blocks().x * layout.groups) {
       const int64_t item = first + layout.group();
       const bool present = item < layout.items;
       const Place head = layout.place(item, 0);
       const float r = present ? *f.inverse_rms.at<float>(head.row, head.head) : 0;
-      Inputs in[Packs];
+      // Inputs stay in registers for the second half if there is room, and are read again if not.
+      Inputs kept[Packs];
       MBRIDGE_UNROLL
-      for (int p = 0; p < Packs; ++p) in[p] = present && inside(p) ? fetch(layout.place(item, p)) : Inputs{};
+      for (int p = 0; p < Packs; ++p)
+        kept[p] = Packs <= 2 && present && inside(p) ? fetch(layout.place(item, p)) : Inputs{};
+      const auto inputs = [&](int pack) { return Packs <= 2 ? kept[pack] : fetch(layout.place(item, pack)); };
       float along = 0;
       MBRIDGE_UNROLL
       for (int p = 0; p < Packs; ++p) {
-        const Pack<> n = normed(in[p], r), dy = Access::widen(in[p].dy);
+        if (!present || !inside(p)) continue;
+        const Inputs in = inputs(p);
+        const Pack<> n = normed(in, r), dy = Access::widen(in.dy);
         const Pack<> term = make_pack([&](int i) { return dy[i] * n[i]; });
         add_scaled(dweight[p], term);
-        along += dot(term, Access::widen(weights[p]));
+        along += dot(term, Access::widen(in.weight));
       }
       along = group_reduce(along, Plus{}, layout.members, shared.per_warp) / static_cast<float>(f.x.width);
       MBRIDGE_UNROLL
       for (int p = 0; p < Packs; ++p) {
         if (!present || !inside(p)) continue;
-        const Pack<> n = normed(in[p], r), dy = Access::widen(in[p].dy), weight = Access::widen(weights[p]);
-        store(layout.place(item, p), in[p], make_pack([&](int i) { return r * (dy[i] * weight[i] - n[i] * along); }));
+        const Inputs in = inputs(p);
+        const Pack<> n = normed(in, r), dy = Access::widen(in.dy), weight = Access::widen(in.weight);
+        store(layout.place(item, p), in, make_pack([&](int i) { return r * (dy[i] * weight[i] - n[i] * along); }));
       }
     }
     if (!op.dweight) return;
@@ -171,7 +175,7 @@ void choose_kernel(Context& context, const ops::RmsNorm& op, std::initializer_li
   if (op.x.width > widest) fail("the CUDA back end normalises at most {} elements, not {}", widest, op.x.width);
   if (op.gate && op.residual) fail("a norm takes a gate or a residual, not both");
   if (!all_aligned(tensors)) {
-    context.note("own kernels, scalar access");
+    context.note("scalar access");
     return run(Anywise{}, std::integral_constant<int, 4>{});
   }
   if (op.x.width > widest / 2) return run(Aligned{}, std::integral_constant<int, 4>{});
@@ -191,6 +195,7 @@ void enqueue(Context& context, const ops::RmsNorm& op) {
 template <>
 void enqueue(Context& context, const ops::RmsNormBackward& op) {
   const ops::RmsNorm& f = op.forward;
+  if (f.gate && op.dsum) fail("a gated norm has no sum, so it takes no gradient of one");
   const auto run = [&](auto access, auto packs) {
     const Layout layout(f, packs);
     const int64_t resident = context.device().multiprocessors * std::max(1, 512 / (layout.members * layout.groups));

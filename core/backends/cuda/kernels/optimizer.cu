@@ -111,7 +111,7 @@ void launch_over_vectors(Context& context, std::initializer_list<Tensor> vectors
                                     [](const Tensor& vector) { return is_aligned(vector, 4 * size_of(vector.dtype)); });
   const Grid grid = blocks > 0 ? Grid{{blocks}} : threads_for(vectors.begin()->width / (by_fours ? 4 : 1));
   if (by_fours) return launch(context, grid, Kernel<4>{arguments...});
-  context.note("own kernels, scalar access");
+  context.note("scalar access");
   launch(context, grid, Kernel<1>{arguments...});
 }
 

@@ -221,7 +221,7 @@ void enqueue(Context& context, const ops::Quantize& op) {
   }
   const bool whole_codes = is_aligned(op.out.codes, pack_size) && is_aligned(op.transposed.codes, pack_size);
   if (whole_codes) return launch_over<QuantizeKernel>(context, {op.x}, grid, op, scaling, amax);
-  context.note("own kernels, scalar access");
+  context.note("scalar access");
   launch(context, grid, QuantizeKernel<Anywise>{op, scaling, amax});
 }
 

@@ -6,6 +6,7 @@
 // The Mamba-2 scan in chunks of tokens. Inside a chunk it is masked attention, done as matrix products; between chunks
 // only the state passes. Chunks lie on a fixed grid, and a document boundary inside one just zeroes some decays.
 // A head wider than a tile is cut into parts, which share their steps and are otherwise independent.
+// A state wider than a tile is cut into slices, which are scans of their own whose outputs add up.
 namespace mbridge::cuda::scan {
 
 constexpr int part_width = 64, state_width = 128;
@@ -24,19 +25,36 @@ struct alignas(16) Step {
 // What all the kernels of one scan share.
 struct Plan {
   ops::Scan op;
-  int chunks, length, parts_per_head;
+  int chunks, length, parts_per_head, parts, parts_per_group;
   Step* steps;      // [heads, chunks * length]
   int32_t* firsts;  // [chunks * length]: where each token's document starts, counted from the start of its chunk
-  Tensor states;    // [chunks * part_width, parts, state_width]: what enters each chunk
+  Tensor states;    // [chunks * parts * part_width, state_width]: what enters each chunk
   Tensor dstates;   // the gradient of what leaves each chunk
 
-  MBRIDGE_HOST_DEVICE int parts() const { return static_cast<int>(op.x.heads) * parts_per_head; }
-  MBRIDGE_HOST_DEVICE int parts_per_group() const { return parts() / static_cast<int>(op.b.heads); }
   MBRIDGE_DEVICE Step* steps_of(int64_t head, int64_t chunk) const { return steps + (head * chunks + chunk) * length; }
+  MBRIDGE_DEVICE Place state_corner(int64_t chunk, int part, int64_t column = 0) const {
+    return {(chunk * parts + part) * part_width, 0, column};
+  }
+  MBRIDGE_DEVICE float skip_of(int part) const { return op.skip ? op.skip.at<float>()[part / parts_per_head] : 0; }
   MBRIDGE_DEVICE Place corner(int64_t chunk, int part) const {
     return {chunk * length, part / parts_per_head, part % parts_per_head * part_width};
   }
 };
+
+// The columns of b or c, or of their gradients, in the slice that starts at `first`.
+inline Tensor slice_of(const Tensor& tensor, int64_t first) {
+  return tensor.slice_columns(first, std::min<int64_t>(state_width, tensor.width - first));
+}
+inline ops::Scan slice_of(ops::Scan op, int64_t first) {
+  op.b = slice_of(op.b, first);
+  op.c = slice_of(op.c, first);
+  if (first > 0) op.skip = {};
+  return op;
+}
+
+inline Tensor scratch_like(Context& context, const Tensor& tensor) {
+  return context.scratch_matrix(tensor.dtype, tensor.rows, tensor.heads * tensor.width).with_heads(tensor.heads);
+}
 
 // Computes the steps and the states, and with dy the states' gradients too.
 template <class Access>
@@ -64,7 +82,9 @@ struct ChunkSteps {
 
   // How much of token `from`'s input reaches token `to`.
   MBRIDGE_DEVICE float decay(int to, int from) const {
-    return from <= to && from >= firsts[to] ? fast_exp(steps[to].log_decay - steps[from].log_decay) : 0;
+    const float log_decay = steps[to].log_decay - steps[from].log_decay;
+    const int first = firsts[to];
+    return fast_exp(from <= to && from >= first ? log_decay : -INFINITY);  // a choice of values, not a branch
   }
 };
 

@@ -42,8 +42,8 @@ struct GradientKernel {
     const int64_t chunk = block_index().x;
     in.x.start_loading(plan.op.x, plan.corner(chunk, part));
     in.dy.start_loading(op.dy, plan.corner(chunk, part));
-    in.state.start_loading(plan.states, {chunk * part_width, part, 0});
-    in.dstate.start_loading(plan.dstates, {chunk * part_width, part, 0});
+    in.state.start_loading(plan.states, plan.state_corner(chunk, part));
+    in.dstate.start_loading(plan.dstates, plan.state_corner(chunk, part));
     in.steps.start_loading(plan, part / plan.parts_per_head, chunk);
   }
 
@@ -73,7 +73,7 @@ struct GradientKernel {
     Wide::sum_rows(s.leaving, [&](auto cell) { return term[cell] * s.b(cell.row, cell.column); });
     Wide::each([&](auto cell) { db[cell] += term[cell] * (in.steps[cell.row].to_exit * in.steps[cell.row].size); });
     float passing = 0;
-    in.state.each_pack([&](int, int row, int column) {
+    in.state.each_pack([&](int row, int column) {
       passing += dot(Access::widen(in.state.raw(row, column)), Access::widen(in.dstate.raw(row, column)));
     });
     passing = warp_reduce(passing, Plus{});
@@ -98,7 +98,7 @@ struct GradientKernel {
   MBRIDGE_DEVICE void operator()(Shared& s) const {
     const int64_t chunk = block_index().x;
     const Place group{chunk * length, block_index().y, 0};
-    const int first = static_cast<int>(group.head) * plan.parts_per_group(), end = first + plan.parts_per_group();
+    const int first = static_cast<int>(group.head) * plan.parts_per_group, end = first + plan.parts_per_group;
     s.b.start_loading(plan.op.b, group);
     s.c.start_loading(plan.op.c, group);
     start_loading(s.stage[first % stages], first);
@@ -118,7 +118,7 @@ struct GradientKernel {
       dinput.add_product(transposed(s.mix), as_is(in.dy));
       dc.add_product(as_is(s.dmix), as_is(s.b));
       db.add_product(transposed(s.dmix), as_is(s.c));
-      const float skip = plan.op.skip.at<float>()[part / plan.parts_per_head];
+      const float skip = plan.skip_of(part);
       // dx takes x's place. Each thread stores the very packs that it next loads over.
       dinput.fill(in.x, [&](auto cell) {
         return dinput[cell] * in.steps[cell.row].size + skip * in.dy(cell.row, cell.column);
@@ -188,7 +188,7 @@ template <class Access>
 void run(Context& context, const ops::ScanBackward& op) {
   const ops::Scan& f = op.forward;
   const Plan plan = prepare_states<Access>(context, f, op.dy);
-  auto* sums = context.scratch<TokenSums>(int64_t{plan.parts()} * plan.chunks * plan.length);
+  auto* sums = context.scratch<TokenSums>(int64_t{plan.parts} * plan.chunks * plan.length);
   launch(context, {{plan.chunks, f.b.heads}}, GradientKernel<Access>{plan, op, sums});
   const auto partials = [&] { return context.scratch_matrix(DType::f32, plan.chunks, f.x.heads); };
   const StepGradientKernel steps{plan, op.ddt, sums, partials(), partials(), partials()};
@@ -204,7 +204,22 @@ void run(Context& context, const ops::ScanBackward& op) {
 template <>
 void enqueue(Context& context, const ops::ScanBackward& op) {
   const bool aligned = all_aligned({op.forward.x, op.forward.b, op.forward.c, op.dy, op.dx, op.db, op.dc});
-  aligned ? scan::run<Aligned>(context, op) : scan::run<Anywise>(context, op);
+  for (int64_t first = 0; first < op.db.width; first += scan::state_width) {
+    const Context::Scope scope(context);
+    ops::ScanBackward slice = op;
+    slice.forward = scan::slice_of(op.forward, first);
+    slice.db = scan::slice_of(op.db, first);
+    slice.dc = scan::slice_of(op.dc, first);
+    if (first > 0) {
+      slice.dx = scan::scratch_like(context, op.dx);
+      slice.ddt = scan::scratch_like(context, op.ddt);
+      slice.dskip = {};
+    }
+    (aligned ? scan::run<Aligned> : scan::run<Anywise>)(context, slice);
+    if (first == 0) continue;
+    enqueue(context, ops::Add{slice.dx, op.dx, op.dx});
+    enqueue(context, ops::Add{slice.ddt, op.ddt, op.ddt});
+  }
 }
 
 }  // namespace mbridge::cuda

@@ -38,62 +38,65 @@ struct StepKernel {
 
 // Carries a piece of one state through all the chunks: state = pass * state + (weights * left)^T right. Forwards, left
 // and right are x and b. Backwards, which is layer 1 of the grid, they are dy and c and the state is its gradient.
+// The turns form a chain, so each waits at one barrier only: while it multiplies its own chunk, it weights the next
+// and loads the ones after that.
 template <class Access>
 struct StateKernel {
-  static constexpr int max_threads = tile_threads, length = chunk_tokens<Access>, piece = 64;
-  using Input = Tile<Access, length, piece>;
-  static_assert(piece == part_width);
+  static constexpr int max_threads = tile_threads, resident_blocks = 2;
+  static constexpr int length = chunk_tokens<Access>, piece = 64, stages = 4;
+  struct Stage {
+    Tile<Access, length, part_width> left;
+    Tile<Access, length, piece> right;
+    ChunkSteps<length> steps;
+  };
   struct Shared {
-    Input left, right;
-    Tile<Access, part_width, piece> state;
+    Stage stage[stages];
+    Tile<Access, part_width, piece> state[2];
   };
   Plan plan;
   Tensor dy;
 
-  struct Fetched {
-    typename Input::Raw left[Input::packs_per_thread], right[Input::packs_per_thread];
-    Step steps[Input::packs_per_thread];
-    float pass;
-  };
-
-  MBRIDGE_DEVICE static bool backwards() { return block_index().z == 1; }
-
-  MBRIDGE_DEVICE Fetched fetch(int chunk) const {
+  MBRIDGE_DEVICE void operator()(Shared& s) const {
+    const bool backwards = block_index().z == 1;
+    const Tensor left = backwards ? dy : plan.op.x, right = backwards ? plan.op.c : plan.op.b;
+    const Tensor states = backwards ? plan.dstates : plan.states;
     const auto part = static_cast<int>(block_index().y);
-    const Tensor &left = backwards() ? dy : plan.op.x, &right = backwards() ? plan.op.c : plan.op.b;
-    const Place corner = plan.corner(chunk, part);
-    const Step* steps = plan.steps_of(corner.head, chunk);
-    Fetched next{};
-    next.pass = steps[length - 1].from_entry;
-    Input::each_pack([&](int i, int row, int column) {
-      const Place in_left{corner.row + row, corner.head, corner.column + column};
-      const Place in_right{corner.row + row, part / plan.parts_per_group(), block_index().x * piece + column};
-      next.steps[i] = steps[row];
-      if (in_left.row < left.rows && in_left.column < left.width) next.left[i] = Access::fetch(left, in_left);
-      if (in_right.row < right.rows && in_right.column < right.width) next.right[i] = Access::fetch(right, in_right);
-    });
-    return next;
-  }
-
-  MBRIDGE_DEVICE void operator()(Shared& shared) const {
-    const auto chunk_at = [&](int turn) { return backwards() ? plan.chunks - 1 - turn : turn; };
-    Accumulator<part_width, piece> state;
-    Fetched next = fetch(chunk_at(0));
-    for (int turn = 0; turn < plan.chunks; ++turn) {
-      Input::each_pack([&](int i, int row, int column) {
-        const float weight = backwards() ? next.steps[i].from_entry : next.steps[i].size * next.steps[i].to_exit;
-        const Pack<> left = Access::widen(next.left[i]);
-        shared.left.set(row, column, make_pack([&](int k) { return weight * left[k]; }));
-        shared.right.raw(row, column) = next.right[i];
+    const Place in_left = plan.corner(0, part), in_right{0, part / plan.parts_per_group, block_index().x * piece};
+    const auto chunk_at = [&](int turn) { return backwards ? plan.chunks - 1 - turn : turn; };
+    const auto start_loading = [&](int turn) {
+      if (turn < plan.chunks) {
+        Stage& in = s.stage[turn % stages];
+        in.left.start_loading(left, {chunk_at(turn) * length, in_left.head, in_left.column});
+        in.right.start_loading(right, {chunk_at(turn) * length, in_right.head, in_right.column});
+        in.steps.start_loading(plan, in_left.head, chunk_at(turn));
+      }
+      end_copy_batch();
+    };
+    const auto apply_weights = [&](Stage& in) {
+      in.left.each_pack([&](int row, int column) {
+        const Step step = in.steps[row];
+        const float weight = backwards ? step.from_entry : step.size * step.to_exit;
+        const Pack<> values = Access::widen(typename Access::template Raw<>(in.left.raw(row, column)));
+        in.left.set(row, column, make_pack([&](int i) { return weight * values[i]; }));
       });
-      state.fill(shared.state, [&](auto cell) { return state[cell]; });
-      state.each([&](auto cell) { state[cell] *= next.pass; });
-      if (turn + 1 < plan.chunks) next = fetch(chunk_at(turn + 1));
+    };
+
+    for (int turn = 0; turn < stages - 1; ++turn) start_loading(turn);
+    finish_copies<stages - 2>();
+    sync_block();
+    apply_weights(s.stage[0]);
+    Accumulator<part_width, piece> state;
+    for (int turn = 0; turn < plan.chunks; ++turn) {
+      state.fill(s.state[turn % 2], [&](auto cell) { return state[cell]; });
+      finish_copies<stages - 3>();
       sync_block();
-      shared.state.store(backwards() ? plan.dstates : plan.states,
-                         {chunk_at(turn) * part_width, block_index().y, block_index().x * piece});
-      state.add_product(transposed(shared.left), as_is(shared.right));
-      sync_block();
+      start_loading(turn + stages - 1);
+      const Stage& in = s.stage[turn % stages];
+      const float pass = in.steps[length - 1].from_entry;
+      state.each([&](auto cell) { state[cell] *= pass; });
+      state.add_product(transposed(in.left), as_is(in.right));
+      s.state[turn % 2].store(states, plan.state_corner(chunk_at(turn), part, in_right.column));
+      if (turn + 1 < plan.chunks) apply_weights(s.stage[(turn + 1) % stages]);
     }
   }
 };
@@ -105,7 +108,7 @@ struct OutputKernel {
   struct Shared {
     Tile<Access, length, state_width> b, c;
     Tile<Access, part_width, state_width> state;
-    Tile<Access, length, part_width> x, y;
+    Tile<Access, length, part_width> x[2], y;
     Tile<Access, length, length> mix;
     ChunkSteps<length> steps;
   };
@@ -114,10 +117,10 @@ struct OutputKernel {
   MBRIDGE_DEVICE void operator()(Shared& s) const {
     const ops::Scan& op = plan.op;
     const int64_t chunk = block_index().x, group = block_index().y;
-    const int first = static_cast<int>(group) * plan.parts_per_group(), end = first + plan.parts_per_group();
+    const int first = static_cast<int>(group) * plan.parts_per_group, end = first + plan.parts_per_group;
     const auto start_loading = [&](int part) {
-      s.x.start_loading(op.x, plan.corner(chunk, part));
-      s.state.start_loading(plan.states, {chunk * part_width, part, 0});
+      s.x[part % 2].start_loading(op.x, plan.corner(chunk, part));
+      s.state.start_loading(plan.states, plan.state_corner(chunk, part));
       s.steps.start_loading(plan, part / plan.parts_per_head, chunk);
     };
     s.b.start_loading(op.b, {chunk * length, group, 0});
@@ -127,20 +130,21 @@ struct OutputKernel {
     Accumulator<length, length> overlap;
     overlap.add_product(as_is(s.c), transposed(s.b));
     for (int part = first; part < end; ++part) {
-      const float skip = op.skip.at<float>()[part / plan.parts_per_head];
+      const float skip = plan.skip_of(part);
       overlap.fill(s.mix, [&](auto cell) {
         return overlap[cell] * s.steps.decay(cell.row, cell.column) * s.steps[cell.column].size;
       });
       Accumulator<length, part_width> y;
       y.add_product(as_is(s.c), transposed(s.state));
-      y.each([&](auto cell) { y[cell] = y[cell] * s.steps[cell.row].from_entry + skip * s.x(cell.row, cell.column); });
-      sync_block();
-      y.add_product(as_is(s.mix), as_is(s.x));
-      y.fill(s.y, [&](auto cell) { return y[cell]; });
+      y.each([&](auto cell) {
+        y[cell] = y[cell] * s.steps[cell.row].from_entry + skip * s.x[part % 2](cell.row, cell.column);
+      });
       sync_block();
       if (part + 1 < end) start_loading(part + 1);
-      s.y.store(op.y, plan.corner(chunk, part));
+      y.add_product(as_is(s.mix), as_is(s.x[part % 2]));
+      y.fill(s.y, [&](auto cell) { return y[cell]; });
       await_tiles();
+      s.y.store(op.y, plan.corner(chunk, part));
     }
   }
 };
@@ -155,24 +159,24 @@ void run(Context& context, const ops::Scan& op) {
 
 template <class Access>
 Plan prepare_states(Context& context, const ops::Scan& op, const Tensor& dy) {
-  if (op.b.width > state_width) fail("the CUDA back end scans states of up to {}, not {}", state_width, op.b.width);
   if (op.x.heads % op.b.heads != 0) fail("{} heads of a scan cannot share {} groups", op.x.heads, op.b.heads);
-  if (!Access::whole_packs) context.note("own kernels, scalar access");
+  if (!Access::whole_packs) context.note("scalar access");
   constexpr int length = chunk_tokens<Access>;
   Plan plan{op, static_cast<int>(ceil_div(op.x.rows, length)), length,
             static_cast<int>(ceil_div(op.x.width, part_width))};
+  plan.parts = static_cast<int>(op.x.heads) * plan.parts_per_head;
+  plan.parts_per_group = plan.parts / static_cast<int>(op.b.heads);
   plan.steps = context.scratch<Step>(op.x.heads * plan.chunks * length);
   plan.firsts = context.scratch<int32_t>(plan.chunks * length);
   const auto make_states = [&] {
     const DType dtype = Access::whole_packs ? DType::bf16 : DType::f32;
-    return context.scratch_matrix(dtype, plan.chunks * part_width, plan.parts() * state_width).with_heads(plan.parts());
+    return context.scratch_matrix(dtype, int64_t{plan.chunks} * plan.parts * part_width, state_width);
   };
   plan.states = make_states();
   if (dy) plan.dstates = make_states();
   if (plan.chunks == 0) return plan;
   launch(context, {{plan.chunks, op.x.heads}, length}, StepKernel{plan});
-  launch(context, {{state_width / StateKernel<Access>::piece, plan.parts(), dy ? 2 : 1}},
-         StateKernel<Access>{plan, dy});
+  launch(context, {{state_width / StateKernel<Access>::piece, plan.parts, dy ? 2 : 1}}, StateKernel<Access>{plan, dy});
   return plan;
 }
 
@@ -183,7 +187,14 @@ template Plan prepare_states<Anywise>(Context&, const ops::Scan&, const Tensor&)
 
 template <>
 void enqueue(Context& context, const ops::Scan& op) {
-  all_aligned({op.x, op.b, op.c, op.y}) ? scan::run<Aligned>(context, op) : scan::run<Anywise>(context, op);
+  const auto run = all_aligned({op.x, op.b, op.c, op.y}) ? scan::run<Aligned> : scan::run<Anywise>;
+  for (int64_t first = 0; first < op.b.width; first += scan::state_width) {
+    const Context::Scope scope(context);
+    ops::Scan slice = scan::slice_of(op, first);
+    if (first > 0) slice.y = scan::scratch_like(context, op.y);
+    run(context, slice);
+    if (first > 0) enqueue(context, ops::Add{slice.y, op.y, op.y});
+  }
 }
 
 }  // namespace mbridge::cuda

@@ -6,6 +6,8 @@
 namespace mbridge::cuda {
 
 template <>
+void enqueue(Context& context, const ops::Add& op);
+template <>
 void enqueue(Context& context, const ops::SumRows& op);
 template <>
 void enqueue(Context& context, const ops::Linear& op);

@@ -17,7 +17,6 @@ struct Tile {
   using T = TileElement<Access>;
   using Raw = typename Access::template Raw<>;
   static constexpr int rows = Rows, columns = Columns;
-  static constexpr int packs_per_thread = (Rows * Columns / pack_size + tile_threads - 1) / tile_threads;
 
   // 16 bytes of padding put neighbouring rows in different banks.
   alignas(16) T values[Rows][Columns + 16 / sizeof(T)];
@@ -35,38 +34,46 @@ struct Tile {
     }
   }
 
-  // Calls visit(i, row, column) for this thread's packs.
+  // Calls visit(row, column) for this thread's packs.
   template <class Visit>
   MBRIDGE_DEVICE static void each_pack(Visit visit) {
+    constexpr int packs_per_row = Columns / pack_size, rows_at_once = tile_threads / packs_per_row;
+    static_assert(Rows % rows_at_once == 0);
     MBRIDGE_UNROLL
-    for (int i = 0; i < packs_per_thread; ++i) {
-      const int first = (i * tile_threads + thread_index()) * pack_size;
-      if (Rows * Columns % (tile_threads * pack_size) == 0 || first < Rows * Columns) {
-        visit(i, first / Columns, first % Columns);
-      }
+    for (int i = 0; i < Rows / rows_at_once; ++i) {
+      visit(thread_index() / packs_per_row + i * rows_at_once, thread_index() % packs_per_row * pack_size);
     }
+  }
+
+  // Calls visit(row, column, where that pack is in the tensor, whether it is inside the tensor's edges).
+  template <class Visit>
+  MBRIDGE_DEVICE static void each_pack_of(const Tensor& tensor, Place corner, Visit visit) {
+    const auto rows_inside = static_cast<int>(tensor.rows - corner.row);
+    const auto columns_inside = static_cast<int>(tensor.width - corner.column);
+    each_pack([&](int row, int column) {
+      visit(row, column, Place{corner.row + row, corner.head, corner.column + column},
+            row < rows_inside && column < columns_inside);
+    });
   }
 
   // Takes the part of a tensor that starts at `corner`, and zeros beyond its edges. Follow it with await_tiles.
   MBRIDGE_DEVICE void start_loading(const Tensor& tensor, Place corner) {
-    each_pack([&](int, int row, int column) {
-      const Place at{corner.row + row, corner.head, corner.column + column};
-      if (at.row >= tensor.rows || at.column >= tensor.width) {
-        raw(row, column) = {};
-      } else if constexpr (Access::whole_packs) {
-        start_copy(&values[row][column], tensor.at<T>(at.row, at.head, at.column));
+    const T* first = tensor.at<T>(corner.row, corner.head, corner.column);
+    each_pack_of(tensor, corner, [&](int row, int column, Place at, bool inside) {
+      if constexpr (Access::whole_packs) {
+        start_copy(&values[row][column], first + (row * static_cast<int>(tensor.row_stride) + column), inside);
       } else {
-        raw(row, column) = Access::fetch(tensor, at);
+        raw(row, column) = inside ? Access::fetch(tensor, at) : Raw{};
       }
     });
   }
 
   MBRIDGE_DEVICE void store(const Tensor& tensor, Place corner) {
-    each_pack([&](int, int row, int column) {
-      const Place at{corner.row + row, corner.head, corner.column + column};
-      if (at.row >= tensor.rows || at.column >= tensor.width) return;
+    T* first = tensor.at<T>(corner.row, corner.head, corner.column);
+    each_pack_of(tensor, corner, [&](int row, int column, Place at, bool inside) {
+      if (!inside) return;
       if constexpr (Access::whole_packs) {
-        *reinterpret_cast<Raw*>(tensor.at<T>(at.row, at.head, at.column)) = raw(row, column);
+        *reinterpret_cast<Raw*>(first + (row * static_cast<int>(tensor.row_stride) + column)) = raw(row, column);
       } else {
         Access::store(tensor, at, raw(row, column));
       }
@@ -75,7 +82,8 @@ struct Tile {
 };
 
 MBRIDGE_DEVICE void await_tiles() {
-  finish_copies();
+  end_copy_batch();
+  finish_copies<0>();
   sync_block();
 }
 

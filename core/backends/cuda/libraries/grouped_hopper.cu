@@ -1,10 +1,11 @@
-// clang-format off: CUTLASS's headers depend on their order.
+// CUTLASS's headers depend on their order.
+// clang-format off
 #include <cute/tensor.hpp>
-#include <cutlass/epilogue/collective/collective_builder.hpp>
-#include <cutlass/gemm/collective/collective_builder.hpp>
-#include <cutlass/gemm/device/gemm_universal_adapter.h>
 #include <cutlass/gemm/group_array_problem_shape.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
 // clang-format on
 
 #include "core/backends/cuda/libraries/cutlass_support.hpp"
@@ -15,31 +16,25 @@ namespace {
 using cute::Int;
 using cute::Shape;
 
-template <int M, int N, int ClusterM, int ClusterN, bool Pingpong>
-struct Tiling {
-  using Tile = Shape<Int<M>, Int<N>, Int<64>>;
-  using Cluster = Shape<Int<ClusterM>, Int<ClusterN>, Int<1>>;
-  using Mainloop = std::conditional_t<Pingpong, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
-                                      cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>;
-  using Epilogue = std::conditional_t<Pingpong, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
-                                      cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>;
-};
-
-template <class Types, class Tiles>
+template <class Types>
 void run(Context& context, const Product& product, const ExpertTables& tables) {
+  // The fastest of seven tilings on an H100, at about 256 and 2048 tokens an expert. Blocks pair up only along an
+  // axis of weights: along tokens, a small expert would leave one of the pair idle.
+  using Tile = Shape<Int<128>, Int<256>, Int<64>>;
+  using Cluster = Shape<Int<Types::weight_gradient ? 2 : 1>, Int<1>, Int<1>>;
   using In = typename Types::In;
   using Out = typename Types::Out;
   using Rows = typename Types::Rows;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename Tiles::Tile, typename Tiles::Cluster,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, Out, Rows*, Types::out_alignment, Out, Rows*,
-      Types::out_alignment, typename Tiles::Epilogue,
+      Types::out_alignment, cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
       cutlass::epilogue::fusion::LinearCombination<Out, float>>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, In, typename Types::LayoutA*, Types::in_alignment, In,
-      typename Types::LayoutB*, Types::in_alignment, float, typename Tiles::Tile, typename Tiles::Cluster,
+      typename Types::LayoutB*, Types::in_alignment, float, Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<static_cast<int>(sizeof(typename Epilogue::SharedStorage))>,
-      typename Tiles::Mainloop>::CollectiveOp;
+      cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>::CollectiveOp;
   using Problem = Shape<int, int, int>;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Problem>, Mainloop, Epilogue>;
   // A stride is one number and two constants, which take no room.
@@ -62,8 +57,7 @@ void run(Context& context, const Product& product, const ExpertTables& tables) {
 }  // namespace
 
 void multiply_experts_on_hopper(Context& context, const Product& product, const ExpertTables& tables) {
-  with_operands(product,
-                [&](auto types) { run<decltype(types), Tiling<128, 128, 1, 2, true>>(context, product, tables); });
+  with_operands(product, [&](auto types) { run<decltype(types)>(context, product, tables); });
 }
 
 }  // namespace mbridge::cuda

@@ -30,16 +30,19 @@ struct DocumentTableKernel {
   static constexpr int max_threads = 256;
   ops::Documents documents;
   DocumentTables tables;
-  int64_t row_strides[DocumentTables::most_tensors];
+  struct {
+    const int32_t* offsets;
+    int64_t row_stride;
+  } sources[DocumentTables::most_tensors];
 
   MBRIDGE_DEVICE void operator()() const {
     const int64_t d = global_thread();
     if (d > documents.count()) return;
     const int32_t* offsets = documents.offsets.at<int32_t>();
-    if (d < documents.count()) tables.lengths[d] = offsets[d + 1] - offsets[d];
+    if (d < documents.count()) tables.query_counts[d] = offsets[d + 1] - offsets[d];
     MBRIDGE_UNROLL
     for (int i = 0; i < DocumentTables::most_tensors; ++i) {
-      if (tables.starts[i] != nullptr) tables.starts[i][d] = offsets[d] * row_strides[i];
+      if (tables.starts[i] != nullptr) tables.starts[i][d] = sources[i].offsets[d] * sources[i].row_stride;
     }
   }
 };
@@ -66,14 +69,17 @@ ExpertTables make_expert_tables(Context& context, const Product& product) {
   return tables;
 }
 
-DocumentTables make_document_tables(Context& context, const ops::Documents& documents,
-                                    std::span<const Tensor> tensors) {
-  DocumentTableKernel kernel{documents, {context.scratch<int32_t>(documents.count())}};
+DocumentTables make_document_tables(Context& context, const ops::Attention& op,
+                                    std::span<const AttentionTensor> tensors) {
+  const int64_t documents = op.documents.count();
+  int32_t* query_counts = context.scratch<int32_t>(documents);
+  DocumentTableKernel kernel{op.documents, {query_counts, op.key_counts ? op.key_counts.at<int32_t>() : query_counts}};
   for (size_t i = 0; i < tensors.size(); ++i) {
-    kernel.tables.starts[i] = context.scratch<int64_t>(documents.count() + 1);
-    kernel.row_strides[i] = tensors[i].row_stride;
+    const ops::Documents& rows = tensors[i].by_key && op.key_counts ? op.key_documents : op.documents;
+    kernel.tables.starts[i] = context.scratch<int64_t>(documents + 1);
+    kernel.sources[i] = {rows.offsets.at<int32_t>(), tensors[i].row_stride};
   }
-  launch(context, threads_for(documents.count() + 1), kernel);
+  launch(context, threads_for(documents + 1), kernel);
   return kernel.tables;
 }
 

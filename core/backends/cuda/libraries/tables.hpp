@@ -20,10 +20,15 @@ ExpertTables make_expert_tables(Context& context, const Product& product);
 
 struct DocumentTables {
   static constexpr int most_tensors = 9;
-  int32_t* lengths;
+  int32_t *query_counts, *key_counts;
   int64_t* starts[most_tensors];  // in elements: where each document starts in each tensor, and where the last ends
 };
 
-DocumentTables make_document_tables(Context& context, const ops::Documents& documents, std::span<const Tensor> tensors);
+struct AttentionTensor : Tensor {
+  bool by_key = false;  // its rows are keys, not queries
+};
+
+DocumentTables make_document_tables(Context& context, const ops::Attention& op,
+                                    std::span<const AttentionTensor> tensors);
 
 }  // namespace mbridge::cuda
