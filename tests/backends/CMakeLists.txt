@@ -1,1 +1,21 @@
-# The back ends' tests.
+mbridge_test(number_formats SOURCES formats_test.cpp USES mbridge_base)
+
+include(${PROJECT_SOURCE_DIR}/core/backends/cuda/emulator/sources.cmake)
+mbridge_test(emulator SOURCES emulator_test.cpp ${emulator_sources} USES mbridge_selftest)
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(emulator_test PRIVATE ${sanitizers} -O1 -g1)
+target_link_options(emulator_test PRIVATE ${sanitizers})
+
+if(TARGET mbridge_cuda_module)
+  find_package(CUDAToolkit REQUIRED)
+  mbridge_test(device SOURCES ../gpu/device_test.cpp USES mbridge_selftest CUDA::cudart_static)
+  add_dependencies(device_test mbridge_cuda_module)
+  set_tests_properties(device PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+
+  add_custom_target(bundle COMMAND ${PROJECT_SOURCE_DIR}/tests/gpu/make_bundle.sh ${PROJECT_BINARY_DIR} USES_TERMINAL)
+  add_dependencies(bundle mbridge mbridge_cuda_emulator_module device_test)
+else()
+  add_custom_target(bundle
+    COMMAND ${CMAKE_COMMAND} -E echo "The bundle needs the CUDA module: see docs/gpu.md."
+    COMMAND ${CMAKE_COMMAND} -E false)
+endif()

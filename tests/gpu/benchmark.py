@@ -35,7 +35,11 @@ def make_step(case: TorchCase, compiled: bool) -> Callable[[], None]:
     torch.compiler.reset()
     recipe = RECIPES[case.recipe]
     forward = torch.compile(recipe, dynamic=False) if compiled else recipe
-    totals = {f"d{name}": torch.zeros_like(leaf, dtype=torch.float32) for name, leaf in case.leaves.items() if f"d{name}" in PARAMETERS}
+    totals = {
+        f"d{name}": torch.zeros_like(leaf, dtype=torch.float32)
+        for name, leaf in case.leaves.items()
+        if f"d{name}" in PARAMETERS
+    }
 
     def add(total: torch.Tensor, gradient: torch.Tensor) -> None:
         total.add_(gradient)
@@ -116,7 +120,9 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as dumps:
         command = [arguments.program, "selftest", "--device=cuda", "--time", "--json", f"--dump={dumps}"]
-        run = subprocess.run([*command, *(f"--case={text}" for text in cases.values())], stdout=subprocess.PIPE, check=False)
+        run = subprocess.run(
+            [*command, *(f"--case={text}" for text in cases.values())], stdout=subprocess.PIPE, check=False
+        )
         if not run.stdout:
             return 1
         report = json.loads(run.stdout)

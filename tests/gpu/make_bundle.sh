@@ -8,11 +8,11 @@ bundle=$build/mbridge-gpu
 
 rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,libexec,lib/system,python}
-cp "$build/bin/mbridge" "$bundle/libexec/"
+cp "$build/bin/mbridge" "$build/test-bin/device_test" "$bundle/libexec/"
 cp -r "$build/lib/mbridge" "$bundle/lib/"
 cp "$tests/gpu/run.sh" "$bundle/"
 cp "$tests"/gpu/{benchmark,shapes}.py "$tests"/backends/torch_{case,ops}.py "$bundle/python/"
-mapfile -t binaries < <(find "$bundle/libexec" "$bundle/lib/mbridge" -type f \( -name mbridge -o -name '*.so' \))
+mapfile -t binaries < <(find "$bundle/libexec" "$bundle/lib/mbridge" -type f -executable)
 strip --strip-unneeded "${binaries[@]}"
 
 # Every library that these load travels too, except NVIDIA's and the C and C++ runtimes, which must match the driver.
@@ -20,12 +20,13 @@ ldd "${binaries[@]}" | awk '$2 == "=>" && $3 ~ /^\// { print $3 }' | sort -u |
   grep -Ev '/lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cuda|cudnn.*|cublas.*|nvrtc.*|nccl)\.so' |
   xargs --no-run-if-empty cp --dereference --target-directory "$bundle/lib/system"
 
-cat >"$bundle/bin/mbridge" <<'END'
+tee "$bundle/bin/mbridge" >"$bundle/bin/device_test" <<'END'
 #!/bin/sh
 bundle=$(dirname "$(readlink -f "$0")")/..
-LD_LIBRARY_PATH=$bundle/lib/system${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} exec "$bundle/libexec/mbridge" "$@"
+LD_LIBRARY_PATH=$bundle/lib/system${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+  exec "$bundle/libexec/$(basename "$(readlink -f "$0")")" "$@"
 END
-chmod +x "$bundle/bin/mbridge"
+chmod +x "$bundle"/bin/*
 
 tar -C "$build" -czf "$bundle.tar.gz" mbridge-gpu
 du -h "$bundle.tar.gz"

@@ -6,9 +6,10 @@ usage() {
   cat <<'END'
 Usage: run.sh [--report FILE] [STAGE ...]     Default: all stages, into report.txt
   selftest    every op against its reference
+  device      streams, running out of memory, and that ops neither wait nor allocate, and repeat exactly
   experts     the expert products again, by the Ampere kernel and by a loop over cuBLASLt
   memcheck    selftest under compute-sanitizer, for bad accesses
-  racecheck   our kernels that use shared memory under compute-sanitizer, for races
+  racecheck   the same for races in shared memory, without cuDNN's cases
   benchmark   real models' shapes, checked against PyTorch and timed beside it
 END
 }
@@ -20,14 +21,14 @@ report=report.txt
 stages=()
 while (($#)); do
   case $1 in
-    selftest | experts | memcheck | racecheck | benchmark) stages+=("$1") ;;
+    selftest | device | experts | memcheck | racecheck | benchmark) stages+=("$1") ;;
     --report) report=${2:?--report needs a file} && shift ;;
     -h | --help) usage && exit 0 ;;
     *) usage >&2 && exit 2 ;;
   esac
   shift
 done
-((${#stages[@]})) || stages=(selftest experts memcheck racecheck benchmark)
+((${#stages[@]})) || stages=(selftest device experts memcheck racecheck benchmark)
 
 # NVIDIA's libraries may be installed only as Python packages, beside PyTorch.
 libraries=$("$python" -c 'import glob, nvidia
@@ -39,22 +40,28 @@ limited() { timeout 590 "$@"; }
 
 sanitize() {
   command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer is not on the PATH" && return $skipped; }
-  limited compute-sanitizer --error-exitcode 1 --print-limit 10 "$@" "$mbridge" selftest --device cuda | grep -v '^ok'
+  # The libraries probe the driver with calls that may fail. Ours are all checked.
+  limited compute-sanitizer --tool "$1" --report-api-errors no --error-exitcode 1 --print-limit 10 \
+    "$mbridge" selftest --device cuda "${@:2}" | grep -v '^ok'
 }
 
 run_stage() {
   local way status=0
   case $1 in
     selftest) limited "$mbridge" selftest --device cuda ;;
+    device)
+      nvidia-smi >/dev/null || return $skipped
+      limited "$bundle/bin/device_test"
+      ;;
     experts)
       for way in ampere loop; do
         MBRIDGE_CUDA_EXPERTS=$way limited "$mbridge" selftest --device cuda --only loads= || status=1
       done
       return $status
       ;;
-    # The libraries probe the driver with calls that may fail. Ours are all checked.
-    memcheck) sanitize --tool memcheck --report-api-errors no ;;
-    racecheck) sanitize --tool racecheck --kernel-name kns=mbridge ;;
+    memcheck) sanitize memcheck ;;
+    # It reports hazards inside cuDNN's backward kernel, and its own filter by kernel name crashes it.
+    racecheck) sanitize racecheck --except 'attention bf16' ;;
     benchmark)
       "$python" -c 'import torch' || return $skipped
       PYTHONPATH=$bundle/python limited "$python" -u "$bundle/python/benchmark.py" "$mbridge"
