@@ -75,7 +75,8 @@ class Export {
   // A run that began from a Megatron checkpoint has that for its base, and --hf-model gives it config and tokenizer.
   Model base_of(const Checkpoint& adapter) const {
     const std::optional<Path> recorded = recorded_base(adapter);
-    const bool began_in_megatron = recorded && adapter.provenance.is_null() && !flags_.adapter_flags.other_base &&
+    const bool began_in_megatron = recorded && !adapter.provenance.contains("base") &&
+                                   !flags_.adapter_flags.other_base &&
                                    !std::filesystem::exists(*recorded / kConfigFile);
     ModelOptions options = model_options_;
     if (!flags_.reference.empty() && !began_in_megatron) return open_base(flags_.reference, flags_, options, registry_);

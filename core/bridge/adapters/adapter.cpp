@@ -1,5 +1,7 @@
 #include "core/bridge/adapters/adapter.hpp"
 
+#include <malloc.h>
+
 #include "core/bridge/adapters/base_check.hpp"
 #include "core/bridge/adapters/megatron_layout.hpp"
 #include "core/bridge/adapters/projections.hpp"
@@ -100,6 +102,8 @@ std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& 
   if (!is_adapter(checkpoint)) fail("{} is a whole model, not an adapter: it holds no LoRA factors", checkpoint.name);
   if (checkpoint.format == "mp_rank")
     fail("{} has a file for each rank, and adapters are read only from torch_dist", checkpoint.name);
+  if (options.alpha && !checkpoint.is_megatron)
+    throw UsageError(fmt::format("--lora-alpha is for a Megatron adapter; {} has its own lora_alpha", checkpoint.name));
   require_plain_floats(*checkpoint.stored);
 
   const auto adapter = std::make_shared<Adapter>();
@@ -118,6 +122,8 @@ std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& 
   if (!adapter->checkpoint.commit.empty()) adapter->record["revision"] = adapter->checkpoint.commit;
   if (adapter->checkpoint.iteration) adapter->record["iteration"] = *adapter->checkpoint.iteration;
   adapter->identity += adapter->record.dump(-1, ' ', false, Json::error_handler_t::replace);
+  // Matching an adapter of every expert took tens of megabytes, which the buffers of the job could not reuse.
+  malloc_trim(0);
   return adapter;
 }
 

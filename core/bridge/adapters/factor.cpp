@@ -7,7 +7,7 @@
 namespace mbridge {
 namespace {
 
-constexpr int64_t kPartFloats = 32 << 10;
+constexpr int64_t kPartFloats = 64 << 10;
 constexpr int64_t kGroupFloats = 1 << 20;
 
 Strided target_of(const FactorBuffer& out) { return as_strided(out.data, {out.rank_stride, out.stride}); }

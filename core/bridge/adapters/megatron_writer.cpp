@@ -230,7 +230,8 @@ class MegatronWriter {
     files.provenance["base"] = make_provenance("", base_.checkpoint, nullptr, nullptr)["source"];
     if (!options.output.dry_run) files.provenance[kBaseSampleKey] = base_sample(base_);
     if (adapter_.peft_layout) record_peft_layout(*adapter_.peft_layout, files.provenance);
-    swift() ? void(files.arguments = swift_arguments()) : void(files.run_config = run_config());
+    files.arguments = swift() ? swift_arguments() : Json{{"tensor_model_parallel_size", ranks_}};
+    if (!swift()) files.run_config = run_config();
     return files;
   }
 
@@ -243,6 +244,11 @@ class MegatronWriter {
       log::info("the rows of this adapter are in the order for tensor-parallel size {}; --tp chooses another", ranks_);
     if (!swift() && adapted_.contains(adapter_.parameter_named(kEmbedding)))
       log::warning("Megatron-Bridge cannot adapt an embedding, and will refuse this adapter. mbridge reads it.");
+    if (adapter_.is_dora &&
+        std::any_of(modules_.begin(), modules_.end(), [](const Module& each) { return each.pair.left_has_sections; }))
+      log::warning(
+          "Megatron-Bridge 0.6 cannot load DoRA on a Mamba layer's input, and will refuse this adapter. mbridge reads "
+          "it.");
     if (!swift() && !in_full_.empty()) {
       log::warning("Megatron-Bridge loads these only if the run trains them too: {}",
                    list_some({in_full_.begin(), in_full_.end()}));

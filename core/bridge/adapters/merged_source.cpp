@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kTileFloats = Scratch::kBytes / sizeof(float) / 2;
 constexpr int64_t kPanelFloats = 256 << 10;
 constexpr int64_t kWidestPanel = 16 << 10;
+constexpr int64_t kTallTileColumns = 64;
 constexpr int64_t kRowsPerGain = 256;
 
 // An odd number of cache lines, so that the rows of a tile do not compete for the same places in the cache.
@@ -30,7 +31,13 @@ void for_each_cell(const Box& box, int axis, int64_t start, int64_t width, const
 }  // namespace
 
 MergedSource::MergedSource(std::shared_ptr<const Adapter> adapter, const std::vector<TensorInfo>& parameters)
-    : adapter_(std::move(adapter)), base_(*adapter_->base.parameters) {
+    : adapter_(std::move(adapter)), base_(*adapter_->base.parameters), stored_transposed_(base_.tensors().size()) {
+  for (const Piece& piece : adapter_->base.description.mapping->pieces) {
+    const auto& [hf, ours] = piece.views;
+    const int last = piece.size.rank() - 1;
+    if (!adapter_->base.checkpoint.is_megatron && last > 0 && hf.axis[last] != hf.origin.rank() - 1)
+      stored_transposed_[ours.tensor] = true;
+  }
   for (const TensorInfo& parameter : parameters)
     add_tensor(base_.tensor(parameters_.emplace_back(base_.find(parameter.name).value())));
 }
@@ -103,18 +110,24 @@ void MergedSource::for_each_tile_of_sum(size_t parameter, const Update& update, 
                     rank * padded(width), [&](float* values) {
                       factors.read(right, rank, width, {values, padded(width), 1});
                     });
-    Tile tile{strip, reinterpret_cast<float*>(scratch.data()), padded(strip.size[1])};
-    const int64_t tile_rows = std::max<int64_t>(kTileFloats / tile.stride / 4, 1) * 4;
+    // A tile should be a few long runs of the stored weight.
+    const bool tall = stored_transposed_[parameter];
+    const int64_t tile_columns = tall ? kTallTileColumns : strip.size[1];
+    const int64_t stride = padded(tile_columns);
+    const int64_t tile_rows = std::max<int64_t>((tall ? 2 : 1) * kTileFloats / stride / 4, 1) * 4;
     const Factor left = update.left.from(0, strip.offset[0] - update.row);
     factors.scan(left, rank, strip.size[0], [&](const float* left_rows, int64_t first, int64_t count) {
-      for (int64_t done = 0; done < count; done += tile_rows) {
-        tile.box.offset[0] = strip.offset[0] + first + done;
-        tile.box.size[0] = std::min(tile_rows, count - done);
-        read_unmerged(parameter, update.expert, tile.box, as_strided(tile.data, {tile.stride, 1}));
-        add_product({tile.data, tile.stride, left_rows + done * rank, panel.get() + (strip.offset[1] - panel_start),
-                     padded(width), tile.box.size[0], strip.size[1], rank, static_cast<float>(update.scale)});
-        visit(tile);
-      }
+      const Box part{{strip.offset[0] + first, strip.offset[1]}, {count, strip.size[1]}};
+      for_each_cell(part, 1, part.offset[1], tile_columns, [&](const Box& columns_of_tile, int64_t column) {
+        for_each_cell(columns_of_tile, 0, part.offset[0], tile_rows, [&](const Box& cell, int64_t row) {
+          const Tile tile{cell, reinterpret_cast<float*>(scratch.data()), stride};
+          read_unmerged(parameter, update.expert, cell, as_strided(tile.data, {stride, 1}));
+          add_product({tile.data, stride, left_rows + (row - part.offset[0]) * rank,
+                       panel.get() + (column - panel_start), padded(width), cell.size[0], cell.size[1], rank,
+                       static_cast<float>(update.scale)});
+          visit(tile);
+        });
+      });
       return true;
     });
   });

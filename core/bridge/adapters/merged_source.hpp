@@ -37,7 +37,8 @@ class MergedSource final : public Source {
 
   std::shared_ptr<const Adapter> adapter_;
   const Source& base_;
-  std::vector<size_t> parameters_;  // by tensor
+  std::vector<bool> stored_transposed_;  // by parameter
+  std::vector<size_t> parameters_;       // by tensor
   mutable BlockCache panels_{8 << 20};
   mutable BlockCache gains_{1 << 20};
 };
