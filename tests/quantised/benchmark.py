@@ -1,6 +1,7 @@
 """Times encoding and decoding beside `cp` + `sync` of the BF16 model, and beside the PyTorch way."""
 
 import argparse
+import json
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,11 @@ MODELS = {
     "dense": synthetic.DENSE | {"vocab_size": 8192, "num_hidden_layers": 36},
     "transposed": synthetic.TRANSPOSED | {"num_hidden_layers": 1},
 }
-DECODERS = {"fp8": "decode_fp8", "mxfp8": "decode_fp8", "mxfp4": "decode_packed", "nvfp4": "decode_packed"}
+DECODERS = dict.fromkeys(["fp8", "mxfp8"], "decode_fp8") | dict.fromkeys(["mxfp4", "nvfp4", "int4"], "decode_packed")
+INT4 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}}},
+}
 
 
 def quantize(source: Path, format: str, output: Path) -> measure.Command:
@@ -30,9 +35,20 @@ def pytorch(job: str, source: Path, output: Path) -> measure.Command:
     return [sys.executable, Path(__file__).with_name("pytorch_way.py"), job, source, output]
 
 
+def write_packed(plain: Path, format: str, packed: Path) -> None:
+    """mbridge only reads INT4, so compressed-tensors writes that."""
+    command = pytorch(format, plain, packed) if format == "int4" else quantize(plain, format, packed)
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    if format == "int4":
+        config = json.loads((plain / "config.json").read_text())
+        (packed / "config.json").write_text(json.dumps(config | {"quantization_config": INT4}))
+        index = (plain / "model.safetensors.index.json").read_text()
+        (packed / "model.safetensors.index.json").write_text(index.replace("_proj.weight", "_proj.weight_packed"))
+
+
 def compare(model: str, format: str, plain: Path, runs: int, cold: bool, with_pytorch: bool) -> None:
     packed, output = plain.with_name("packed"), plain.with_name("output")
-    subprocess.run(list(map(str, quantize(plain, format, packed))), check=True, capture_output=True)
+    write_packed(plain, format, packed)
     ours: Entries = {
         "copy": (measure.copy_command(plain, output), plain),
         "encode": (quantize(plain, format, output), plain),
@@ -45,6 +61,8 @@ def compare(model: str, format: str, plain: Path, runs: int, cold: bool, with_py
             "encode": (pytorch(format, plain, output), plain),
             "decode": (pytorch(DECODERS[format], packed, output), packed),
         }
+    if format == "int4":
+        del ours["encode"], theirs["encode"]
     times = measure.race(ours, output, runs, cold)
     others = measure.race(theirs, output, 1, cold) if with_pytorch else {}
     copy, _ = times.pop("copy")

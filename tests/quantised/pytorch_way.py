@@ -12,12 +12,23 @@ Tensors = dict[str, torch.Tensor]
 FP8 = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=[128, 128], scale_fmt="float"))
 
 
+def encode_int4(name: str, weight: torch.Tensor) -> Tensors:
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    parts = {"weight": weight, "weight_scale": weight.unflatten(1, (-1, 128)).abs().amax(2) / 7.5}
+    parts = PackedQuantizationCompressor.compress(parts, preset_name_to_scheme("W4A16", ["Linear"]))
+    return {name.removesuffix("weight") + key: part for key, part in parts.items()}
+
+
 def encoder(job: str) -> Callable[[str, torch.Tensor], Tensors]:
     if job == "fp8":
         from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
         quantiser: Callable[[Tensors], Tensors] = Fp8Quantize(FP8).convert
         return lambda name, weight: quantiser({name: weight})
+    if job == "int4":
+        return encode_int4
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 
@@ -55,15 +66,21 @@ def decode_blocks(stored: Tensors) -> None:
 
 
 def decode_packed(stored: Tensors) -> None:
-    from compressed_tensors.compressors import MXFP4PackedCompressor, NVFP4PackedCompressor
+    from compressed_tensors.compressors import (
+        MXFP4PackedCompressor,
+        NVFP4PackedCompressor,
+        PackedQuantizationCompressor,
+    )
     from compressed_tensors.quantization import preset_name_to_scheme
 
     for module in [name.removesuffix("weight_packed") for name in stored if name.endswith("_packed")]:
         parts = {name.removeprefix(module): stored.pop(name) for name in list(stored) if name.startswith(module)}
-        nvfp4 = "weight_global_scale" in parts
-        scheme = preset_name_to_scheme("NVFP4A16" if nvfp4 else "MXFP4A16", ["Linear"])
-        compressor = NVFP4PackedCompressor if nvfp4 else MXFP4PackedCompressor
-        stored[f"{module}weight"] = compressor.decompress(parts, scheme)["weight"]
+        preset, compressor = {
+            torch.uint8: ("MXFP4A16", MXFP4PackedCompressor),
+            torch.float8_e4m3fn: ("NVFP4A16", NVFP4PackedCompressor),
+            torch.bfloat16: ("W4A16", PackedQuantizationCompressor),
+        }[parts["weight_scale"].dtype]
+        stored[f"{module}weight"] = compressor.decompress(parts, preset_name_to_scheme(preset, ["Linear"]))["weight"]
 
 
 def main() -> None:
