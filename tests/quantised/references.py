@@ -140,7 +140,7 @@ def mxfp4_blocks(weight):
 
 def modelopt_nvfp4(weight):
     outer = ao_nvfp4.per_tensor_amax_to_scale(weight.float().abs().max())
-    packed = ao_nvfp4.NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=outer)
+    packed = ao_nvfp4.NVFP4Tensor.to_nvfp4(weight.float(), per_tensor_scale=outer)
     parts = {"": packed.qdata, "_scale": packed.scale, "_scale_2": outer, ".input_scale": torch.tensor(0.5)}
     return parts, packed.dequantize(torch.float32)
 
