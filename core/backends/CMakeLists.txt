@@ -1,8 +1,8 @@
 include(${PROJECT_SOURCE_DIR}/third_party/cuda.cmake)
 
 mbridge_library(backends
-  SOURCES backend.cpp host_backend.cpp reference/experts.cpp reference/layers.cpp reference/mixers.cpp
-    reference/reference.cpp reference/training.cpp
+  SOURCES backend.cpp host_backend.cpp reference/experts.cpp reference/layers.cpp reference/microscaling.cpp
+    reference/mixers.cpp reference/reference.cpp reference/training.cpp
   USES mbridge_base)
 
 mbridge_library(selftest

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 #include <variant>
 
 #include "core/backends/tensor.hpp"
@@ -99,6 +100,34 @@ struct QuantizedProduct {
   bool accumulate = false;
 };
 
+enum class MicroFormat {
+  mxfp8,  // blocks of 32 E4M3 codes, with E8M0 scales
+  nvfp4,  // blocks of 16 E2M1 codes, two to a u8 with the first in its low half, with E4M3 scales
+};
+
+// A matrix whose rows are padded with zeros to whole blocks. scales is [rows, blocks]. An element's value is its code
+// times its block's scale, and in NVFP4 divided by the fp32 outer_scale [1].
+struct Microscaled {
+  Tensor codes, scales, outer_scale;
+  MicroFormat format = MicroFormat::mxfp8;
+};
+
+// Encodes x and its transpose, each from x itself. Either may be left out. The options are NVFP4's.
+struct Microscale {
+  Tensor x;
+  Microscaled out, transposed;
+  bool square_blocks = false;    // 16 rows share their scales, so that a weight and its transpose agree
+  bool rotate = false;           // the transpose's blocks times diag(rotation_sign) H / 4, rounded to x's dtype
+  std::optional<uint64_t> seed;  // round stochastically, as for gradients; give each tensor and step its own
+};
+
+// Like QuantizedProduct, at any size. Both factors have one format, and are rotated or not alike.
+struct MicroscaledProduct {
+  Microscaled a, b;
+  Tensor bias, out;
+  bool accumulate = false;
+};
+
 // y = u / rms(u) * weight over each head, where u is x, or sum = x + residual, or x * silu(gate).
 // weight is [1, 1, D] for all heads or [1, heads, D]. inverse_rms is fp32 [T, heads, 1], for the backward pass.
 struct RmsNorm {
@@ -186,6 +215,7 @@ struct Dispatch {
 };
 
 // y[t] = addend[t] + the sum over j of weights[t, j] * rows[slots[t, j]]. weights is fp32; it and addend are optional.
+// Without weights, the backward pass is a Dispatch.
 struct Combine {
   Tensor rows, slots, weights, addend, y;
 };
@@ -195,28 +225,35 @@ struct CombineBackward {
 };
 
 // y [T, C] = silu(bias + a filter over each channel's last K tokens in the document). weight is [C, K].
+// The optional states [documents, K - 1, C] are the inputs before each document, oldest first, and those that its
+// continuation will need. They may be one tensor, unless a backward pass follows.
 struct CausalConvolution {
   Tensor x, weight, bias;
   Documents documents;
   Tensor y;
+  Tensor initial_state, final_state;
 };
 struct CausalConvolutionBackward {
   CausalConvolution forward;
   Tensor dy, dx, dweight, dbias;
+  Tensor dfinal_state, dinitial_state;  // an input and an output, both optional
 };
 
-// Mamba-2. For each head, from S = 0 at the start of a document, with s = clamp(softplus(dt + dt_bias)):
+// Mamba-2. For each head of each document, from S = initial_state or 0, with s = clamp(softplus(dt + dt_bias)):
 //   S = exp(-s * exp(a_log)) * S + s * x b^T,   y = S c + skip * x.
 // x and y are [T, heads, P], b and c [T, groups, N], dt [T, heads]; a_log, dt_bias and skip are fp32 [heads].
+// The optional states are fp32 [documents, heads * P, N]. They may be one tensor, unless a backward pass follows.
 struct Scan {
   Tensor x, dt, b, c, a_log, dt_bias, skip;
   Documents documents;
   Tensor y;
   float least_step = 0, greatest_step = std::numeric_limits<float>::infinity();
+  Tensor initial_state, final_state;
 };
 struct ScanBackward {
   Scan forward;
   Tensor dy, dx, ddt, db, dc, da_log, ddt_bias, dskip;
+  Tensor dfinal_state, dinitial_state;  // an input and an output, both optional
 };
 
 // losses [T] fp32 = log_sums - logits[label], and 0 where the label is negative. dlogits, which is optional and may be
@@ -260,17 +297,32 @@ struct AdamW {
   int64_t step = 1;
 };
 
-using Op = std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Quantize,
-                        UpdateScales, QuantizedProduct, RmsNorm, RmsNormBackward, Rope, Activation, ActivationBackward,
-                        Attention, AttentionBackward, Route, RouteBackward, PlanDispatch, Dispatch, Combine,
-                        CombineBackward, CausalConvolution, CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy,
-                        LinearCrossEntropy, SumSquares, SplitMaster, JoinMaster, AdamW>;
+using Op =
+    std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Quantize, UpdateScales,
+                 QuantizedProduct, Microscale, MicroscaledProduct, RmsNorm, RmsNormBackward, Rope, Activation,
+                 ActivationBackward, Attention, AttentionBackward, Route, RouteBackward, PlanDispatch, Dispatch,
+                 Combine, CombineBackward, CausalConvolution, CausalConvolutionBackward, Scan, ScanBackward,
+                 CrossEntropy, LinearCrossEntropy, SumSquares, SplitMaster, JoinMaster, AdamW>;
 
 // The scale of an element. It is the one statement of the layouts in Scaling.
 MBRIDGE_HOST_DEVICE float& scale_of(const Quantized& matrix, int64_t row, int64_t column) {
   if (matrix.scaling == Scaling::row_blocks) return *matrix.scales.at<float>(column / scale_block, 0, row);
   if (matrix.scaling == Scaling::tiles) return *matrix.scales.at<float>(row / scale_block, 0, column / scale_block);
   return *matrix.scales.at<float>();
+}
+
+// Transformer Engine's fixed signs for the Hadamard rotation.
+MBRIDGE_HOST_DEVICE int rotation_sign(int i) { return (0b1101'0111'1110'1000 >> i & 1) != 0 ? -1 : 1; }
+
+// The number in [0, 1) that rounds an element, counted along the padded rows. It is SplitMix64's output function.
+MBRIDGE_HOST_DEVICE float rounding_noise(uint64_t seed, bool transposed, int64_t element) {
+  const auto mix = [](uint64_t z) {
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return z ^ z >> 31;
+  };
+  const uint64_t counter = 2 * element + (transposed ? 1 : 0);
+  return static_cast<float>(static_cast<uint32_t>(mix(mix(seed) + counter * 0x9e3779b97f4a7c15) >> 40)) * 0x1p-24F;
 }
 
 }  // namespace mbridge::ops

@@ -66,6 +66,17 @@ struct SmallFloat {
   // Too large a value, infinity included, becomes the largest finite one.
   MBRIDGE_HOST_DEVICE static SmallFloat saturate(float value) { return round(value, largest_code); }
 
+  // Saturates, and picks between the two nearest values so that the mean over `noise` in [0, 1) is the value itself.
+  MBRIDGE_HOST_DEVICE static SmallFloat stochastic(float value, float noise) {
+    const auto value_of = [](uint32_t code) { return float(SmallFloat{static_cast<Storage>(code)}); };
+    const uint32_t nearest = saturate(value).bits;
+    const float magnitude = float_from_bits(bits_of(value) & 0x7fffffff);
+    uint32_t code = nearest & (sign_bit - 1);
+    if (value_of(code) > magnitude) --code;
+    if (code < largest_code && noise * (value_of(code + 1) - value_of(code)) < magnitude - value_of(code)) ++code;
+    return {static_cast<Storage>((nearest & sign_bit) | code)};
+  }
+
   // Two saturated FP8 codes, the first in the low byte. Recent GPUs do this in one instruction.
   MBRIDGE_HOST_DEVICE static uint16_t saturate_pair(float first, float second) {
     static_assert(Exponent + Mantissa == 7);

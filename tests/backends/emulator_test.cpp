@@ -4,6 +4,7 @@
 #include "core/backends/cuda/kernels/lanes.hpp"
 #include "core/backends/host_backend.hpp"
 #include "core/backends/suite/suite.hpp"
+#include "core/backends/suite/trial.hpp"
 #include "core/base/error.hpp"
 
 extern "C" mbridge::OpenBackend mbridge_open_backend;
@@ -86,6 +87,26 @@ TEST(Workspace, TooLittleIsAnErrorAndNotAnOverrun) {
         backend->make_stream()->run(ops::SumSquares{x, x.slice_columns(7, 1)}, {});
       },
       ThrowsMessage<Error>(HasSubstr("bytes of workspace")));
+}
+
+// E2M1 has no code for these, so the scales must carry them to the gradient norm.
+TEST(Microscaling, WhatIsNotFiniteStaysSoThroughAProduct) {
+  for (const char* format : {"mxfp8", "nvfp4"}) {
+    for (const float broken : {INFINITY, NAN}) {
+      const auto backend = emulator();
+      const auto stream = backend->make_stream();
+      suite::Case settings(fmt::format("microscaled_linear fp32 format={} tokens=2 inputs=32 outputs=2", format));
+      suite::Trial trial(*backend, *stream, settings);
+      suite::follow_recipe(settings, trial);
+      *std::get<ops::Microscale>(trial.forward.front()).x.at<float>() = broken;
+      for (const ops::Op& op : trial.forward) {
+        const size_t bytes = backend->prepare(op).workspace_bytes;
+        stream->run(op, {backend->allocate(bytes, Memory::device).get(), bytes});
+      }
+      const float y = *std::get<ops::MicroscaledProduct>(trial.forward.back()).out.at<float>();
+      EXPECT_FALSE(std::isfinite(y)) << format << " of " << broken;
+    }
+  }
 }
 
 TEST(Router, GivesABrokenTokenRealExperts) {

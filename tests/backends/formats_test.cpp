@@ -60,6 +60,20 @@ TEST(Formats, KeepANan) {
   EXPECT_TRUE(std::isnan(float(E8M0::at_least(faint_nan))));
 }
 
+TEST(Formats, StochasticRoundingPicksANeighbourWithoutBias) {
+  for (int sixteenths = -112; sixteenths <= 112; ++sixteenths) {
+    const float value = static_cast<float>(sixteenths) / 16, clipped = std::fmax(-6.0F, std::fmin(value, 6.0F));
+    const float gap = std::abs(value) < 2 ? 0.5F : std::abs(value) < 4 ? 1 : 2;
+    float total = 0;
+    for (int i = 0; i < 64; ++i) {
+      const auto rounded = float(E2M1::stochastic(value, static_cast<float>(i) / 64));
+      ASSERT_LT(std::abs(rounded - clipped), gap);
+      total += rounded;
+    }
+    ASSERT_EQ(total / 64, clipped);
+  }
+}
+
 TEST(Formats, PowerOfTwoScalesRoundUp) {
   for (int bits = 0; bits < 255; ++bits) {
     const float power = std::ldexp(1.0F, bits - 127);

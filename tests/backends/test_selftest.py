@@ -36,7 +36,7 @@ def test_references_and_their_gradients_match_pytorch(recipe, reference_dumps):
     checked = 0
     for text, folder in reference_dumps.items():
         # PyTorch has no answer for a batch without tokens.
-        if text.split()[0] != recipe or "documents=0 " in text:
+        if text.split()[0] != recipe or "documents=0 " in text or ("_linear" in recipe and "tokens=0" in text):
             continue
         for name, (error, allowed) in TorchCase(text, folder, "cpu", exact=True).errors().items():
             assert error <= allowed, f"{name} of '{text}'"

@@ -12,7 +12,7 @@ from torch_ops import RECIPES, Settings, Tensors
 
 # RoPE works in place, so its results take the names of its inputs.
 OUR_NAMES = {"rope": {"y": "x", "dx": "dy"}}
-WITHOUT_AUTOGRAD = ("adamw", "fp8_linear")
+WITHOUT_AUTOGRAD = ("adamw", "fp8_linear", "microscaled_linear")
 
 
 class Dumped(NamedTuple):
@@ -25,7 +25,7 @@ class Dumped(NamedTuple):
 def parse_setting(key: str, text: str) -> Any:
     if key in ("documents", "earlier", "loads"):
         return [int(size) for size in text.split(",")]
-    if key in ("kind", "scaling"):
+    if key in ("format", "kind", "scaling", "states"):
         return text
     return int(text) if text.isdigit() else float(text)
 
@@ -44,6 +44,7 @@ class TorchCase:
     def __init__(self, text: str, folder: Path, device: str, exact: bool) -> None:
         self.recipe, self.precision, *pairs = text.split()
         self.settings: Settings = {key: parse_setting(key, value) for key, value in (p.split("=") for p in pairs)}
+        self.settings["precision"] = self.precision
         self.names = OUR_NAMES.get(self.recipe, {})
         self.ours = dict(read_dump(folder, "result"))
         self.inputs: Tensors = {}

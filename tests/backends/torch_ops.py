@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_microscaling import mxfp8, nvfp4
 
 Settings = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -21,8 +22,15 @@ def wide(x: Tensor) -> Tensor:
 
 
 def by_document(s: Settings, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    lengths = [length for length in s["documents"] if length]
+    lengths = s["documents"]
     return [tensors] if len(lengths) == 1 else list(zip(*(tensor.split(lengths) for tensor in tensors), strict=True))
+
+
+def with_final_states(s: Settings, y: Tensor, states: list[Tensor], shape: tuple[int, int]) -> Tensors:
+    if s.get("states") not in ("out", "both", "in_place"):
+        return {"y": y}
+    name = "state" if s["states"] == "in_place" else "final_state"
+    return {"y": y, name: torch.stack(states).reshape(-1, *shape).squeeze(1)}
 
 
 def join(pieces: list[Tensor]) -> Tensor:
@@ -74,7 +82,7 @@ def fp8_linear(s: Settings, t: Tensors) -> Tensors:
             results[name + "_history"] = torch.stack([0 * newest, newest, history[1]])
             results[name + "_scale"] = 2 * torch.maximum(newest, history.max()) / largest
         elif s["scaling"] == "current":
-            scale = results[key + "_scales"] = x.abs().max() / largest
+            scale = results[key + "_scales"] = (x.abs().max() / largest).clamp(min=2.0**-126)
         else:
             block = (128 if name == "weight" else 1, 128)
             amax = F.max_pool2d(x.abs()[None], block, ceil_mode=True)[0]
@@ -85,6 +93,28 @@ def fp8_linear(s: Settings, t: Tensors) -> Tensors:
         return results[key + "_codes"] * scale
 
     results["y"] = encode("x", False) @ encode("weight", False).T + (t["bias"].detach() if "bias" in t else 0)
+    results["dx"] = encode("dy", False) @ encode("weight", True).T
+    results["dweight"] = encode("dy", True) @ encode("x", True).T
+    return results
+
+
+def microscaled_linear(s: Settings, t: Tensors) -> Tensors:
+    results = {}
+
+    def encode(name: str, transposed: bool) -> Tensor:
+        x, key = (t[name].T, name + "t") if transposed else (t[name], name)
+        if s["format"] == "mxfp8":
+            values, parts = mxfp8(x.float())
+        elif s.get("plain"):
+            values, parts = nvfp4(x.float())
+        else:
+            dtype = torch.bfloat16 if s["precision"] == "bf16" else torch.float32
+            rotate_into = dtype if transposed and name != "weight" else None
+            values, parts = nvfp4(x.float(), name == "weight", rotate_into, (7, transposed) if name == "dy" else None)
+        results.update({f"{key}_{part}": tensor for part, tensor in parts.items()})
+        return values
+
+    results["y"] = encode("x", False) @ encode("weight", False).T + t.get("bias", 0)
     results["dx"] = encode("dy", False) @ encode("weight", True).T
     results["dweight"] = encode("dy", True) @ encode("x", True).T
     return results
@@ -188,11 +218,15 @@ def dispatch(s: Settings, t: Tensors) -> Tensors:
 
 def convolution(s: Settings, t: Tensors) -> Tensors:
     weight, bias = t["weight"][:, None], t["bias"][0] if "bias" in t else None
-    pieces = [
-        F.conv1d(x.T[None], weight, bias, padding=weight.shape[-1] - 1, groups=s["width"])[0, :, : len(x)].T
-        for (x,) in by_document(s, t["x"])
-    ]
-    return {"y": F.silu(join(pieces))}
+    kept, initial = weight.shape[-1] - 1, t.get("initial_state", t.get("state"))
+    pieces, finals = [], []
+    for d, (x,) in enumerate(by_document(s, t["x"])):
+        inputs = x if initial is None else torch.cat([initial[d].view(kept, -1), x])
+        finals.append(F.pad(inputs[-kept:], (0, 0, max(0, kept - len(inputs)), 0)))
+        if len(x):
+            filtered = F.conv1d(inputs.T[None], weight, bias, padding=kept, groups=s["width"])
+            pieces.append(filtered[0, :, len(inputs) - len(x) : len(inputs)].T)
+    return with_final_states(s, F.silu(join(pieces)), finals, (kept, s["width"]))
 
 
 def decays(log_decays: Tensor) -> Tensor:
@@ -205,13 +239,13 @@ def decays(log_decays: Tensor) -> Tensor:
 def scan(s: Settings, t: Tensors) -> Tensors:
     """By chunks of 128 tokens, as the Mamba-2 paper has it, with each step a batched matrix product."""
     steps = F.softplus(wide(t["dt"]) + t["dt_bias"]).clamp(s.get("least_step", 0), s.get("greatest_step", math.inf))
-    pieces = []
-    for document in by_document(
-        s, t["x"], steps, t["b"].view(len(steps), s["groups"], -1), t["c"].view(len(steps), s["groups"], -1)
-    ):
+    pieces, finals, initial = [], [], t.get("initial_state", t.get("state"))
+    shared = (t[name].view(len(steps), s["groups"], -1) for name in "bc")
+    for d, document in enumerate(by_document(s, t["x"], steps, *shared)):
         tokens = len(document[0])
         x, step, b, c = (
-            F.pad(v, (0, 0) * (v.dim() - 1) + (0, -tokens % 128)).unflatten(0, (-1, 128)) for v in document
+            F.pad(v, (0, 0) * (v.dim() - 1) + (0, -tokens % 128 if tokens else 128)).unflatten(0, (-1, 128))
+            for v in document
         )
         # Axes: chunk z, tokens i and j, group g, head of the group h, head width p, state n.
         u = (x * step[..., None]).to(x.dtype).unflatten(2, (s["groups"], -1))
@@ -222,12 +256,18 @@ def scan(s: Settings, t: Tensors) -> Tensors:
         leaving = torch.einsum(
             "zjghp,zjgn->zghpn", u * inside[..., -1, :].permute(0, 3, 1, 2)[..., None].to(x.dtype), b
         )
-        across = decays(F.pad(log_decays.sum(-1).permute(1, 2, 0), (1, 0)))[..., :-1, 1:]
-        entering = torch.einsum("ghyz,zghpn->yghpn", across.to(x.dtype), leaving)
+        across = decays(F.pad(log_decays.sum(-1).permute(1, 2, 0), (1, 0))).to(x.dtype)
+        states = torch.einsum("ghyz,zghpn->yghpn", across[..., : None if "states" in s else -1, 1:], leaving)
+        if initial is not None:
+            start = initial[d].view_as(leaving[0]).to(x.dtype)
+            states = states + torch.einsum("ghy,ghpn->yghpn", across[..., 0], start)
+        entering = states[: len(leaving)]
+        finals.append(wide(states[-1]))
         from_entry = log_decays.cumsum(-1).exp().permute(0, 3, 1, 2)[..., None].to(x.dtype)
         y = y + torch.einsum("zign,zghpn->zighp", c, entering) * from_entry
         pieces.append(y.flatten(2, 3).flatten(0, 1)[:tokens])
-    return {"y": join(pieces) + t["skip"].to(t["x"].dtype).T * t["x"]}
+    y = join(pieces) + t["skip"].to(t["x"].dtype).T * t["x"]
+    return with_final_states(s, y, finals, (s["heads"] * s["width"], s["state"]))
 
 
 def sharded_loss(s: Settings, t: Tensors) -> Tensors:
@@ -274,6 +314,7 @@ RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
         fp8_linear,
         linear,
         linear_loss,
+        microscaled_linear,
         norm,
         rope,
         route,

@@ -28,7 +28,7 @@ REPEATS = 15
 
 def has_peer(text: str) -> bool:
     """Our PyTorch versions of these are only oracles, far from the best that it can do."""
-    return not text.startswith("fp8_linear") and "window=" not in text
+    return not text.startswith(("fp8_linear", "microscaled_linear")) and "window=" not in text
 
 
 def make_step(case: TorchCase, compiled: bool) -> Callable[[], None]:

@@ -11,7 +11,7 @@ mkdir -p "$bundle"/{bin,libexec,lib/system,python}
 cp "$build/bin/mbridge" "$build/test-bin/device_test" "$bundle/libexec/"
 cp -r "$build/lib/mbridge" "$bundle/lib/"
 cp "$tests/gpu/run.sh" "$bundle/"
-cp "$tests"/gpu/{benchmark,shapes}.py "$tests"/backends/torch_{case,ops}.py "$bundle/python/"
+cp "$tests"/gpu/{benchmark,shapes}.py "$tests"/backends/torch_{case,microscaling,ops}.py "$bundle/python/"
 mapfile -t binaries < <(find "$bundle/libexec" "$bundle/lib/mbridge" -type f -executable)
 strip --strip-unneeded "${binaries[@]}"
 

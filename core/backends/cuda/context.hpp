@@ -111,6 +111,11 @@ class Context {
 template <class Op>
 void enqueue(Context& context, const Op& op);
 
+// A window that no document fills hides nothing, and may be too wide for the kernels' 32-bit positions.
+MBRIDGE_HOST_DEVICE bool has_window(const ops::Attention& op) {
+  return op.causal && op.window > 0 && op.window < (op.key_counts ? op.key_documents : op.documents).longest;
+}
+
 // Whether every row and head of the tensor starts on a multiple of `bytes`, and has a multiple of that many.
 inline bool is_aligned(const Tensor& tensor, int64_t bytes = 16) {
   const int64_t steps = tensor.width | tensor.row_stride | tensor.head_stride;

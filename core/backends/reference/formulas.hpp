@@ -93,6 +93,10 @@ void compute(const ops::Dispatch& op);
 void compute(const ops::Combine& op);
 void compute(const ops::CombineBackward& op);
 
+// microscaling.cpp
+void compute(const ops::Microscale& op);
+void compute(const ops::MicroscaledProduct& op);
+
 // training.cpp
 void compute(const ops::Quantize& op);
 void compute(const ops::UpdateScales& op);

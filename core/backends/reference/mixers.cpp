@@ -42,27 +42,40 @@ void for_each_query(const ops::Attention& op, Visit visit) {
   });
 }
 
-// Calls visit(token, channel, first tap inside the document, value before the silu).
+// One channel of one document.
+struct Filter {
+  const ops::CausalConvolution& op;
+  int64_t document, channel, begin, length, kept;
+  Values inputs;  // the initial state, followed by the document
+
+  double before_silu(int64_t i) const {
+    const double bias = op.bias ? at(op.bias, channel) : 0.0;
+    return bias + sum(kept + 1, [&](int64_t k) { return at(op.weight, channel, k) * inputs[i + k]; });
+  }
+};
+
 template <class Visit>
-void for_each_filtered(const ops::CausalConvolution& op, Visit visit) {
-  const int64_t taps = op.weight.width;
-  for_each_range(op.documents.offsets, 0, [&](int64_t, int64_t begin, int64_t end) {
-    for (int64_t t = begin; t < end; ++t) {
-      for (int64_t c = 0; c < op.x.width; ++c) {
-        const int64_t first = std::max<int64_t>(0, taps - 1 - (t - begin));
-        double value = op.bias ? at(op.bias, c) : 0.0;
-        for (int64_t k = first; k < taps; ++k) value += at(op.weight, c, k) * at(op.x, t - (taps - 1) + k, c);
-        visit(t, c, first, value);
-      }
+void for_each_filter(const ops::CausalConvolution& op, Visit visit) {
+  for_each_range(op.documents.offsets, 0, [&](int64_t d, int64_t begin, int64_t end) {
+    for (int64_t c = 0; c < op.x.width; ++c) {
+      Filter filter{op, d, c, begin, end - begin, op.weight.width - 1, {}};
+      for (int64_t i = 0; i < filter.kept; ++i)
+        filter.inputs.push_back(op.initial_state ? at(op.initial_state, d, i, c) : 0.0);
+      for (int64_t t = begin; t < end; ++t) filter.inputs.push_back(at(op.x, t, c));
+      visit(filter);
     }
   });
 }
 
 // One head's recurrence over one document.
 struct Recurrence {
-  Recurrence(const ops::Scan& op, int64_t head, int64_t begin, int64_t end)
-      : op(op), head(head), group(head / (op.x.heads / op.b.heads)), rate(-std::exp(at(op.a_log, head))) {
-    states.emplace_back(op.x.width * op.b.width);
+  Recurrence(const ops::Scan& op, int64_t document, int64_t head, int64_t begin, int64_t end)
+      : op(op),
+        document(document),
+        head(head),
+        group(head / (op.x.heads / op.b.heads)),
+        rate(-std::exp(at(op.a_log, head))) {
+    states.push_back(load(op.initial_state));
     for (int64_t t = begin; t < end; ++t) {
       Values state = states.back();
       const double s = step(t), decay = std::exp(s * rate);
@@ -76,12 +89,24 @@ struct Recurrence {
     }
   }
 
+  Element cell_of(const Tensor& stored, int64_t i) const {
+    return at(stored, document, head * op.x.width + i / op.b.width, i % op.b.width);
+  }
+  Values load(const Tensor& stored) const {
+    Values state(op.x.width * op.b.width);
+    for (int64_t i = 0; stored && i < std::ssize(state); ++i) state[i] = cell_of(stored, i);
+    return state;
+  }
+  void store(const Tensor& stored, const Values& state) const {
+    for (int64_t i = 0; stored && i < std::ssize(state); ++i) cell_of(stored, i) = state[i];
+  }
+
   double raw_step(int64_t t) const { return at(op.dt, t, head) + at(op.dt_bias, head); }
   double unclamped_step(int64_t t) const { return log_sum_exp({0, raw_step(t)}); }
   double step(int64_t t) const { return std::clamp<double>(unclamped_step(t), op.least_step, op.greatest_step); }
 
   const ops::Scan& op;
-  int64_t head, group;
+  int64_t document, head, group;
   double rate;
   std::vector<Values> states;  // [P, N] before each token, and after the last
 };
@@ -127,29 +152,39 @@ void compute(const ops::AttentionBackward& op) {
 }
 
 void compute(const ops::CausalConvolution& op) {
-  for_each_filtered(op, [&](int64_t t, int64_t c, int64_t, double value) { at(op.y, t, c) = silu(value); });
+  for_each_filter(op, [&](const Filter& f) {
+    for (int64_t i = 0; i < f.length; ++i) at(op.y, f.begin + i, f.channel) = silu(f.before_silu(i));
+    for (int64_t i = 0; op.final_state && i < f.kept; ++i) {
+      at(op.final_state, f.document, i, f.channel) = f.inputs[f.length + i];
+    }
+  });
 }
 
 void compute(const ops::CausalConvolutionBackward& op) {
-  const ops::CausalConvolution& f = op.forward;
-  Totals dx(f.x);
-  for_each_filtered(f, [&](int64_t t, int64_t c, int64_t first, double value) {
-    const double dvalue = at(op.dy, t, c) * silu_slope(value);
-    if (op.dbias) at(op.dbias, c) += dvalue;
-    for (int64_t k = first; k < f.weight.width; ++k) {
-      const int64_t source = t - (f.weight.width - 1) + k;
-      dx(source, 0, c) += dvalue * at(f.weight, c, k);
-      if (op.dweight) at(op.dweight, c, k) += dvalue * at(f.x, source, c);
+  for_each_filter(op.forward, [&](const Filter& f) {
+    const int64_t c = f.channel;
+    Values dinputs(f.inputs.size());
+    for (int64_t i = 0; op.dfinal_state && i < f.kept; ++i)
+      dinputs[f.length + i] = at(op.dfinal_state, f.document, i, c);
+    for (int64_t i = 0; i < f.length; ++i) {
+      const double dvalue = at(op.dy, f.begin + i, c) * silu_slope(f.before_silu(i));
+      if (op.dbias) at(op.dbias, c) += dvalue;
+      for (int64_t k = 0; k <= f.kept; ++k) {
+        dinputs[i + k] += dvalue * at(op.forward.weight, c, k);
+        if (op.dweight) at(op.dweight, c, k) += dvalue * f.inputs[i + k];
+      }
     }
+    for (int64_t i = 0; op.dinitial_state && i < f.kept; ++i) at(op.dinitial_state, f.document, i, c) = dinputs[i];
+    for (int64_t i = 0; i < f.length; ++i) at(op.dx, f.begin + i, c) = dinputs[f.kept + i];
   });
-  dx.write_to(op.dx);
 }
 
 void compute(const ops::Scan& op) {
   const int64_t width = op.b.width;
-  for_each_range(op.documents.offsets, 0, [&](int64_t, int64_t begin, int64_t end) {
+  for_each_range(op.documents.offsets, 0, [&](int64_t d, int64_t begin, int64_t end) {
     for (int64_t h = 0; h < op.x.heads; ++h) {
-      const Recurrence r(op, h, begin, end);
+      const Recurrence r(op, d, h, begin, end);
+      r.store(op.final_state, r.states.back());
       for (int64_t t = begin; t < end; ++t) {
         const Values& state = r.states[t - begin + 1];
         for (int64_t p = 0; p < op.x.width; ++p) {
@@ -164,10 +199,10 @@ void compute(const ops::Scan& op) {
 void compute(const ops::ScanBackward& op) {
   const ops::Scan& f = op.forward;
   Totals db(f.b), dc(f.c);
-  for_each_range(f.documents.offsets, 0, [&](int64_t, int64_t begin, int64_t end) {
+  for_each_range(f.documents.offsets, 0, [&](int64_t d, int64_t begin, int64_t end) {
     for (int64_t h = 0; h < f.x.heads; ++h) {
-      const Recurrence r(f, h, begin, end);
-      Values dstate(r.states[0].size());
+      const Recurrence r(f, d, h, begin, end);
+      Values dstate = r.load(op.dfinal_state);
       for (int64_t t = end - 1; t >= begin; --t) {
         const double step = r.step(t), decay = std::exp(step * r.rate);
         double dstep = 0, ddecay = 0, dskip = 0;
@@ -193,6 +228,7 @@ void compute(const ops::ScanBackward& op) {
         if (op.da_log) at(op.da_log, h) += ddecay * decay * step * r.rate;
         if (op.dskip) at(op.dskip, h) += dskip;
       }
+      r.store(op.dinitial_state, dstate);
     }
   });
   db.write_to(op.db);

@@ -35,6 +35,8 @@ Element::operator double() const {
     case DType::bf16: return float(*static_cast<BFloat16*>(address_));
     case DType::f8_e4m3: return float(*static_cast<E4M3*>(address_));
     case DType::f8_e5m2: return float(*static_cast<E5M2*>(address_));
+    case DType::f8_e8m0: return float(*static_cast<E8M0*>(address_));
+    case DType::u8: return *static_cast<uint8_t*>(address_);
     case DType::i16: return *static_cast<int16_t*>(address_);
     case DType::i32: return *static_cast<int32_t*>(address_);
     default: fail("no op reads {}", name_of(dtype_));
@@ -49,6 +51,8 @@ Element& Element::operator=(double value) {
     case DType::bf16: *static_cast<BFloat16*>(address_) = BFloat16::from(single); break;
     case DType::f8_e4m3: *static_cast<E4M3*>(address_) = E4M3::saturate(single); break;
     case DType::f8_e5m2: *static_cast<E5M2*>(address_) = E5M2::saturate(single); break;
+    case DType::f8_e8m0: *static_cast<E8M0*>(address_) = E8M0::at_least(single); break;
+    case DType::u8: *static_cast<uint8_t*>(address_) = static_cast<uint8_t>(value); break;
     case DType::i16: *static_cast<int16_t*>(address_) = static_cast<int16_t>(value); break;
     case DType::i32: *static_cast<int32_t*>(address_) = static_cast<int32_t>(value); break;
     default: fail("no op writes {}", name_of(dtype_));

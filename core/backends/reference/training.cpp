@@ -4,7 +4,9 @@
 namespace mbridge::reference {
 namespace {
 
-float largest_of(DType format) { return format == DType::f8_e4m3 ? 448 : 57344; }
+float scale_to_fit(float amax, DType format) {
+  return std::max(amax / (format == DType::f8_e4m3 ? 448.0F : 57344.0F), std::numeric_limits<float>::min());
+}
 
 // `x(row, column)` is the value to encode. Scales are rounded to fp32 at each step, as they decide the codes.
 template <class Source>
@@ -24,7 +26,7 @@ void quantize(Source x, const ops::Quantized& out, const Tensor& amax_history) {
       if (out.scaling == ops::Scaling::delayed) {
         at(amax_history, 0) = std::max<double>(at(amax_history, 0), amax);
       } else {
-        scale = amax > 0 ? amax / largest_of(out.codes.dtype) : 1;
+        scale = amax > 0 ? scale_to_fit(amax, out.codes.dtype) : 1;
         if (blocks) scale = std::exp2(std::ceil(std::log2(double{scale})));
       }
       for_each(block, [&](int64_t r, int64_t, int64_t c) { at(block, r, c) = x(top + r, left + c) * (1 / scale); });
@@ -50,7 +52,7 @@ void compute(const ops::UpdateScales& op) {
     const int64_t steps = op.amax_history.width;
     const float amax = *std::max_element(history, history + steps);
     const bool finite = std::all_of(history, history + steps, [](float value) { return std::isfinite(value); });
-    if (finite && amax > 0) at(op.scales, i) = std::ldexp(amax / largest_of(op.format), op.margin);
+    if (finite && amax > 0) at(op.scales, i) = std::ldexp(scale_to_fit(amax, op.format), op.margin);
     std::copy_backward(history, history + steps - 1, history + steps);
     history[0] = 0;
   }

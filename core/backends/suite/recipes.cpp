@@ -119,7 +119,8 @@ void fp8_linear(Case& c, Trial& t) {
   const int64_t tokens = c.size("tokens"), inputs = c.size("inputs"), outputs = c.size("outputs");
   const auto scaling = static_cast<ops::Scaling>(c.choice("scaling", {"delayed", "current", "blocks"}));
   const bool blocks = scaling == ops::Scaling::row_blocks;
-  const auto x = quantize(t, t.forward, "x", t.input("x", {tokens, 1, inputs}), scaling, DType::f8_e4m3);
+  const Draw draw{static_cast<float>(c.number("deviation", 1))};
+  const auto x = quantize(t, t.forward, "x", t.input("x", {tokens, 1, inputs}, draw), scaling, DType::f8_e4m3);
   const auto w = quantize(t, t.forward, "weight", t.input("weight", {outputs, 1, inputs}, weights_for(inputs)),
                           blocks ? ops::Scaling::tiles : scaling, DType::f8_e4m3);
   const auto dy = quantize(t, t.backward, "dy", t.input("dy", {tokens, 1, outputs}), scaling,
@@ -127,7 +128,32 @@ void fp8_linear(Case& c, Trial& t) {
   const Tensor bias = c.flag("bias") ? t.input("bias", vector_of(outputs)) : Tensor{};
   t.forward.emplace_back(ops::QuantizedProduct{x.out, w.out, bias, t.output("y", like(dy.x))});
   t.backward.emplace_back(ops::QuantizedProduct{dy.out, w.transposed, {}, t.output("dx", like(x.x))});
+  if (c.flag("frozen")) return;
   t.backward.emplace_back(ops::QuantizedProduct{dy.transposed, x.transposed, {}, t.accumulator("dweight", w.x), true});
+}
+
+// Transformer Engine's recipes. With `plain`, NVFP4 goes without square blocks, rotation and stochastic rounding.
+void microscaled_linear(Case& c, Trial& t) {
+  const int64_t tokens = c.size("tokens"), inputs = c.size("inputs"), outputs = c.size("outputs");
+  const auto format = static_cast<ops::MicroFormat>(c.choice("format", {"mxfp8", "nvfp4"}));
+  const bool nvfp4 = format == ops::MicroFormat::nvfp4, refined = nvfp4 && !c.flag("plain");
+  const auto encoded = [&](const std::string& name, int64_t rows, int64_t width) -> ops::Microscaled {
+    const int64_t blocks = ceil_div(width, nvfp4 ? 16 : 32);
+    return {t.output(name + "_codes", {rows, 1, blocks * (nvfp4 ? 8 : 32)}, nvfp4 ? DType::u8 : DType::f8_e4m3),
+            t.output(name + "_scales", {rows, 1, blocks}, nvfp4 ? DType::f8_e4m3 : DType::f8_e8m0),
+            nvfp4 ? t.output(name + "_outer", vector_of(1), f32) : Tensor{}, format};
+  };
+  const auto encode = [&](const std::string& name, int64_t rows, int64_t width, Draw draw) -> ops::Microscale {
+    return {t.input(name, {rows, 1, width}, draw), encoded(name, rows, width), encoded(name + "t", width, rows)};
+  };
+  auto x = encode("x", tokens, inputs, {}), w = encode("weight", outputs, inputs, weights_for(inputs));
+  auto dy = encode("dy", tokens, outputs, {static_cast<float>(c.number("deviation", 1))});
+  w.square_blocks = x.rotate = dy.rotate = refined;
+  if (refined) dy.seed = 7;
+  const Tensor bias = c.flag("bias") ? t.input("bias", vector_of(outputs)) : Tensor{};
+  t.forward = {x, w, ops::MicroscaledProduct{x.out, w.out, bias, t.output("y", like(dy.x))}};
+  t.backward = {dy, ops::MicroscaledProduct{dy.out, w.transposed, {}, t.output("dx", like(x.x))},
+                ops::MicroscaledProduct{dy.transposed, x.transposed, {}, t.accumulator("dweight", w.x), true}};
 }
 
 void norm(Case& c, Trial& t) {
@@ -254,15 +280,32 @@ void dispatch(Case& c, Trial& t) {
                 ops::Combine{.rows = t.input("drows", by_slot), .slots = plan.slots, .y = t.output("dx", by_token)}};
 }
 
+// With `states`: in, out, both, or in_place, which is one tensor for both and has no backward pass.
+template <class Op, class MakeBackward>
+void add_passes(Case& c, Trial& t, Op op, Extents state, std::optional<DType> dtype, MakeBackward make_backward) {
+  enum { none, in, out, both, in_place };
+  const int states = c.choice("states", {"none", "in", "out", "both", "in_place"}, none);
+  if (states == in || states == both) op.initial_state = t.input("initial_state", state, {.dtype = dtype});
+  if (states == out || states == both) op.final_state = t.output("final_state", state, dtype);
+  if (states == in_place) op.initial_state = op.final_state = t.updated(t.input("state", state, {.dtype = dtype}));
+  t.forward = {op};
+  if (states == in_place) return;
+  auto backward = make_backward(op);
+  if (op.initial_state) backward.dinitial_state = t.output("dinitial_state", state, dtype);
+  if (op.final_state) backward.dfinal_state = t.input("dfinal_state", state, {.dtype = dtype});
+  t.backward = {backward};
+}
+
 void convolution(Case& c, Trial& t) {
   const auto [documents, tokens] = documents_of(c, t);
   const Extents all{tokens, 1, c.size("width")};
   const ops::CausalConvolution op{t.input("x", all), t.input("weight", {all.width, 1, c.size("taps", 4)}, {0.5F}),
                                   c.flag("bias") ? t.input("bias", vector_of(all.width)) : Tensor{}, documents,
                                   t.output("y", all)};
-  t.forward = {op};
-  t.backward = {ops::CausalConvolutionBackward{op, t.input("dy", all), t.output("dx", all),
-                                               t.accumulator("dweight", op.weight), t.accumulator("dbias", op.bias)}};
+  add_passes(c, t, op, {documents.count(), op.weight.width - 1, all.width}, std::nullopt, [&](const auto& forward) {
+    return ops::CausalConvolutionBackward{forward, t.input("dy", all), t.output("dx", all),
+                                          t.accumulator("dweight", op.weight), t.accumulator("dbias", op.bias)};
+  });
 }
 
 // Steps are small enough for a state to last across several chunks.
@@ -279,10 +322,17 @@ void scan(Case& c, Trial& t) {
                t.output("y", all)};
   op.least_step = static_cast<float>(c.number("least_step", 0));
   op.greatest_step = static_cast<float>(c.number("greatest_step", INFINITY));
-  t.forward = {op};
-  t.backward = {ops::ScanBackward{op, t.input("dy", all), t.output("dx", all), t.output("ddt", like(op.dt)),
-                                  t.output("db", shared), t.output("dc", shared), t.accumulator("da_log", op.a_log),
-                                  t.accumulator("ddt_bias", op.dt_bias), t.accumulator("dskip", op.skip)}};
+  add_passes(c, t, op, {documents.count(), all.heads * all.width, shared.width}, f32, [&](const auto& forward) {
+    return ops::ScanBackward{forward,
+                             t.input("dy", all),
+                             t.output("dx", all),
+                             t.output("ddt", like(op.dt)),
+                             t.output("db", shared),
+                             t.output("dc", shared),
+                             t.accumulator("da_log", op.a_log),
+                             t.accumulator("ddt_bias", op.dt_bias),
+                             t.accumulator("dskip", op.skip)};
+  });
 }
 
 // The vocabulary in two shards, as tensor parallelism has it.
@@ -349,6 +399,7 @@ void follow_recipe(Case& settings, Trial& trial) {
                                                                       {"fp8_linear", fp8_linear},
                                                                       {"linear", linear},
                                                                       {"linear_loss", linear_loss},
+                                                                      {"microscaled_linear", microscaled_linear},
                                                                       {"norm", norm},
                                                                       {"rope", rope},
                                                                       {"route", route},

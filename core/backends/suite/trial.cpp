@@ -74,7 +74,8 @@ int64_t Case::size(const std::string& key, std::optional<int64_t> otherwise) {
   return values[0];
 }
 
-int Case::choice(const std::string& key, const std::vector<std::string>& choices) {
+int Case::choice(const std::string& key, const std::vector<std::string>& choices, std::optional<int> otherwise) {
+  if (find(key, !otherwise) == nullptr) return *otherwise;
   const auto found = std::find(choices.begin(), choices.end(), *find(key, true));
   if (found == choices.end()) refuse(text, "{} is one of {}", key, list_some(choices));
   return static_cast<int>(found - choices.begin());

@@ -19,7 +19,8 @@ class Case {
   int64_t size(const std::string& key, std::optional<int64_t> otherwise = std::nullopt);
   bool flag(const std::string& key) { return size(key, 0) != 0; }
   std::vector<int32_t> sizes(const std::string& key);  // "5,0,64"; empty if absent
-  int choice(const std::string& key, const std::vector<std::string>& choices);
+  int choice(const std::string& key, const std::vector<std::string>& choices,
+             std::optional<int> otherwise = std::nullopt);
   void refuse_unread_keys() const;
 
   std::string text, recipe;

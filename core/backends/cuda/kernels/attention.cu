@@ -24,12 +24,13 @@ MBRIDGE_DEVICE float dot(const Tensor& a, Head i, const Tensor& b, Head j) {
 
 // Which of a document's queries and keys meet.
 struct Mask {
+  static constexpr int unbounded = INT32_MAX / 2;  // leaves room to add a position
   Span queries, keys;
   bool causal;
   int window;
 
   MBRIDGE_DEVICE Mask(const ops::Attention& op, int document)
-      : causal(op.causal), window(op.window > 0 ? static_cast<int>(op.window) : INT32_MAX / 2) {
+      : causal(op.causal), window(op.window > 0 && op.window < unbounded ? static_cast<int>(op.window) : unbounded) {
     keys = queries = {op.documents.offsets.at<int32_t>()[document], op.documents.offsets.at<int32_t>()[document + 1]};
     if (!op.key_counts) return;
     keys.begin = op.key_documents.offsets.at<int32_t>()[document];

@@ -160,6 +160,7 @@ void enqueue(Context& context, const ops::Combine& op) {
 
 template <>
 void enqueue(Context& context, const ops::CombineBackward& op) {
+  if (!op.forward.weights) fail("the backward pass of a combine without weights is a dispatch");
   launch_over<CombineBackwardKernel>(context, {op.forward.rows, op.dy, op.drows}, warps_for(op.forward.slots.count()),
                                      op);
 }

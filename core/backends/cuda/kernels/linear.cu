@@ -98,7 +98,7 @@ void multiply(Context& context, const Product& product) {
   if (product.a.rows == 0) return;
   const Context::Scope scope(context);
   Libraries* libraries = context.device().libraries;
-  if (libraries != nullptr && libraries->multiply(context, product)) {
+  if (libraries != nullptr && product.depth() > 0 && libraries->multiply(context, product)) {
     if (!product.expert_offsets || !product.bias) return;
     return launch_over<ExpertBiasKernel>(context, {product.bias, product.out}, packs_of(product.out), product.bias,
                                          product.expert_offsets, product.out);

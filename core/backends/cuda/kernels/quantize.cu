@@ -1,5 +1,7 @@
 // Encoding in FP8, and FP8 products where the hardware has none.
+#include "core/backends/cuda/kernels/amax.hpp"
 #include "core/backends/cuda/kernels/shared_ops.hpp"
+#include "core/precision/block_schemes.hpp"
 
 namespace mbridge::cuda {
 namespace {
@@ -7,10 +9,10 @@ namespace {
 using ops::Scaling;
 constexpr int side = ops::scale_block;
 
-// Magnitudes are compared as bits: the order is the same, atomics can do it, and a NaN comes out on top.
-MBRIDGE_DEVICE uint32_t magnitude(float value) { return bits_of(value) & 0x7fffffff; }
-
-MBRIDGE_DEVICE float largest_of(DType format) { return format == DType::f8_e4m3 ? E4M3::largest() : E5M2::largest(); }
+// Its floor keeps the reciprocal finite.
+MBRIDGE_DEVICE float scale_to_fit(float amax, DType format) {
+  return BlockScheme{format == DType::f8_e4m3 ? Element::e4m3 : Element::e5m2}.block_scale(amax);
+}
 
 struct ClearKernel {
   static constexpr int max_threads = warp_size;
@@ -91,7 +93,7 @@ struct QuantizeKernel {
 
   MBRIDGE_DEVICE float scale_for(const ops::Quantized& out, uint32_t amax_bits) const {
     if (scaling == Scaling::delayed) return *out.scales.at<float>();
-    const float scale = amax_bits == 0 ? 1 : float_from_bits(amax_bits) / largest_of(out.codes.dtype);
+    const float scale = scale_to_fit(float_from_bits(amax_bits), out.codes.dtype);
     return scaling == Scaling::current ? scale : float(E8M0::at_least(scale));
   }
 
@@ -183,7 +185,7 @@ struct UpdateScalesKernel {
       history[step] = step > 0 ? history[step - 1] : 0;
     }
     const float amax = float_from_bits(top);
-    if (amax > 0 && amax < INFINITY) op.scales.at<float>()[tensor] = ldexpf(amax / largest_of(op.format), op.margin);
+    if (amax > 0 && amax < INFINITY) op.scales.at<float>()[tensor] = ldexpf(scale_to_fit(amax, op.format), op.margin);
   }
 };
 
@@ -209,14 +211,19 @@ Tensor decode(Context& context, const ops::Quantized& matrix) {
 
 }  // namespace
 
+uint32_t* start_amax(Context& context) {
+  auto* amax = context.scratch<uint32_t>(1);
+  launch(context, {{1}, warp_size}, ClearKernel{amax});
+  return amax;
+}
+
 template <>
 void enqueue(Context& context, const ops::Quantize& op) {
   const Scaling scaling = op.out.codes ? op.out.scaling : op.transposed.scaling;
   const Grid grid{{ceil_div(op.x.width, side), ceil_div(op.x.rows, side)}};
   auto* amax = static_cast<uint32_t*>(op.amax_history.data);
   if (scaling == Scaling::current) {
-    amax = context.scratch<uint32_t>(1);
-    launch(context, {{1}, warp_size}, ClearKernel{amax});
+    amax = start_amax(context);
     launch_over<AmaxKernel>(context, {op.x}, grid, op.x, amax);
   }
   const bool whole_codes = is_aligned(op.out.codes, pack_size) && is_aligned(op.transposed.codes, pack_size);
@@ -234,7 +241,8 @@ template <>
 void enqueue(Context& context, const ops::QuantizedProduct& op) {
   if (op.out.rows == 0) return;
   Libraries* libraries = context.device().libraries;
-  if (libraries != nullptr && libraries->multiply(context, op)) return;
+  // With no tokens to sum over, nothing has written the scales.
+  if (libraries != nullptr && op.a.codes && libraries->multiply(context, op)) return;
   context.note("emulated FP8");
   const Tensor a = decode(context, op.a), b = decode(context, op.b);
   multiply(context, {Product::Form::forward, a, b, op.out, {}, 1, op.accumulate, op.bias});

@@ -5,6 +5,7 @@
 
 // The Mamba-2 scan in chunks of tokens. Inside a chunk it is masked attention, done as matrix products; between chunks
 // only the state passes. Chunks lie on a fixed grid, and a document boundary inside one just zeroes some decays.
+// When states go in or out, each document has chunks of its own instead, so that its states are those of chunks.
 // A head wider than a tile is cut into parts, which share their steps and are otherwise independent.
 // A state wider than a tile is cut into slices, which are scans of their own whose outputs add up.
 namespace mbridge::cuda::scan {
@@ -22,9 +23,16 @@ struct alignas(16) Step {
   float to_exit;     // how much of this token's input leaves the chunk
 };
 
+// The chunks that a state passes through: all of them, or one document's.
+struct Chain {
+  Span tokens;
+  int first_chunk, chunks;
+};
+
 // What all the kernels of one scan share.
 struct Plan {
   ops::Scan op;
+  bool by_document;  // whether each document has its own chunks
   int chunks, length, parts_per_head, parts, parts_per_group;
   Step* steps;      // [heads, chunks * length]
   int32_t* firsts;  // [chunks * length]: where each token's document starts, counted from the start of its chunk
@@ -36,18 +44,45 @@ struct Plan {
     return {(chunk * parts + part) * part_width, 0, column};
   }
   MBRIDGE_DEVICE float skip_of(int part) const { return op.skip ? op.skip.at<float>()[part / parts_per_head] : 0; }
-  MBRIDGE_DEVICE Place corner(int64_t chunk, int part) const {
-    return {chunk * length, part / parts_per_head, part % parts_per_head * part_width};
+  MBRIDGE_DEVICE Place corner(Span tokens, int part) const {
+    return {tokens.begin, part / parts_per_head, part % parts_per_head * part_width};
+  }
+
+  // This leaves room for every document without a running sum. Its last chunk may be empty.
+  MBRIDGE_DEVICE int first_chunk_of(int document) const {
+    return op.documents.offsets.at<int32_t>()[document] / length + document;
+  }
+  MBRIDGE_DEVICE Chain chain(int index) const {
+    if (!by_document) return {{0, static_cast<int32_t>(op.x.rows)}, 0, chunks};
+    return {span_at(op.documents, index), first_chunk_of(index), first_chunk_of(index + 1) - first_chunk_of(index)};
+  }
+  MBRIDGE_DEVICE Span tokens_of(const Chain& chain, int64_t chunk) const {
+    const int begin =
+        lesser(chain.tokens.begin + static_cast<int>(chunk - chain.first_chunk) * length, chain.tokens.end);
+    return {begin, lesser(begin + length, chain.tokens.end)};
+  }
+  MBRIDGE_DEVICE Span tokens_of(int64_t chunk) const {
+    const int index =
+        by_document ? find_range(op.documents.count(), chunk, [&](int d) { return first_chunk_of(d); }) : 0;
+    return tokens_of(chain(index), chunk);
   }
 };
 
-// The columns of b or c, or of their gradients, in the slice that starts at `first`.
+// A tensor cut off after a chunk's tokens, so that tiles neither read nor write those of the next.
+MBRIDGE_DEVICE Tensor until(Span tokens, Tensor tensor) {
+  tensor.rows = tokens.end;
+  return tensor;
+}
+
+// The columns of b, c or a state, or of their gradients, in the slice that starts at `first`.
 inline Tensor slice_of(const Tensor& tensor, int64_t first) {
-  return tensor.slice_columns(first, std::min<int64_t>(state_width, tensor.width - first));
+  return tensor ? tensor.slice_columns(first, std::min<int64_t>(state_width, tensor.width - first)) : tensor;
 }
 inline ops::Scan slice_of(ops::Scan op, int64_t first) {
   op.b = slice_of(op.b, first);
   op.c = slice_of(op.c, first);
+  op.initial_state = slice_of(op.initial_state, first);
+  op.final_state = slice_of(op.final_state, first);
   if (first > 0) op.skip = {};
   return op;
 }
@@ -56,9 +91,15 @@ inline Tensor scratch_like(Context& context, const Tensor& tensor) {
   return context.scratch_matrix(tensor.dtype, tensor.rows, tensor.heads * tensor.width).with_heads(tensor.heads);
 }
 
-// Computes the steps and the states, and with dy the states' gradients too.
+// A state's way along a chain: state = pass * state + (weights * left)^T right. Forwards, left and right are x and b.
+// Backwards they are dy and c, and the state is its gradient. Where it starts and ends may be left out.
+struct Sweep {
+  Tensor left, right, start, end;
+};
+
+// Computes the steps and the states, and with a backward sweep the states' gradients too.
 template <class Access>
-Plan prepare_states(Context& context, const ops::Scan& op, const Tensor& dy);
+Plan prepare_states(Context& context, const ops::Scan& op, const Sweep& backward);
 
 MBRIDGE_DEVICE float raw_step(const ops::Scan& op, int64_t token, int64_t head) {
   return read(op.dt, token, 0, head) + op.dt_bias.at<float>()[head];

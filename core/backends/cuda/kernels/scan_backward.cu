@@ -38,10 +38,10 @@ struct GradientKernel {
   ops::ScanBackward op;
   TokenSums* sums;  // [parts, chunks * length]
 
-  MBRIDGE_DEVICE void start_loading(Stage& in, int part) const {
+  MBRIDGE_DEVICE void start_loading(Stage& in, Span tokens, int part) const {
     const int64_t chunk = block_index().x;
-    in.x.start_loading(plan.op.x, plan.corner(chunk, part));
-    in.dy.start_loading(op.dy, plan.corner(chunk, part));
+    in.x.start_loading(until(tokens, plan.op.x), plan.corner(tokens, part));
+    in.dy.start_loading(until(tokens, op.dy), plan.corner(tokens, part));
     in.state.start_loading(plan.states, plan.state_corner(chunk, part));
     in.dstate.start_loading(plan.dstates, plan.state_corner(chunk, part));
     in.steps.start_loading(plan, part / plan.parts_per_head, chunk);
@@ -97,18 +97,19 @@ struct GradientKernel {
 
   MBRIDGE_DEVICE void operator()(Shared& s) const {
     const int64_t chunk = block_index().x;
-    const Place group{chunk * length, block_index().y, 0};
+    const Span tokens = plan.tokens_of(chunk);
+    const Place group{tokens.begin, block_index().y, 0};
     const int first = static_cast<int>(group.head) * plan.parts_per_group, end = first + plan.parts_per_group;
-    s.b.start_loading(plan.op.b, group);
-    s.c.start_loading(plan.op.c, group);
-    start_loading(s.stage[first % stages], first);
+    s.b.start_loading(until(tokens, plan.op.b), group);
+    s.c.start_loading(until(tokens, plan.op.c), group);
+    start_loading(s.stage[first % stages], tokens, first);
     await_tiles();
     Square overlap;
     overlap.add_product(as_is(s.c), transposed(s.b));
     Wide db, dc;
     for (int part = first; part < end; ++part) {
       Stage& in = s.stage[part % stages];
-      if (stages > 1 && part + 1 < end) start_loading(s.stage[(part + 1) % stages], part + 1);
+      if (stages > 1 && part + 1 < end) start_loading(s.stage[(part + 1) % stages], tokens, part + 1);
       mix_tokens(s, in, overlap);
       cross_edges(s, in, db, dc);
       Accumulator<length, part_width> dinput;
@@ -123,20 +124,20 @@ struct GradientKernel {
       dinput.fill(in.x, [&](auto cell) {
         return dinput[cell] * in.steps[cell.row].size + skip * in.dy(cell.row, cell.column);
       });
-      const int i = thread_index();
-      if (i < length) sums[(int64_t{part} * plan.chunks + chunk) * length + i] = gather(s, in, i);
+      const int i = thread_index(), row = part * plan.chunks + static_cast<int>(chunk);
+      if (i < length) sums[int64_t{row} * length + i] = gather(s, in, i);
       await_tiles();
-      in.x.store(op.dx, plan.corner(chunk, part));
+      in.x.store(until(tokens, op.dx), plan.corner(tokens, part));
       if (stages == 1 && part + 1 < end) {
-        start_loading(in, part + 1);
+        start_loading(in, tokens, part + 1);
         await_tiles();
       }
     }
     Wide::fill(s.b, [&](auto cell) { return db[cell]; });
     Wide::fill(s.c, [&](auto cell) { return dc[cell]; });
     sync_block();
-    s.b.store(op.db, group);
-    s.c.store(op.dc, group);
+    s.b.store(until(tokens, op.db), group);
+    s.c.store(until(tokens, op.dc), group);
   }
 };
 
@@ -166,9 +167,10 @@ struct StepGradientKernel {
     // A token's decay acts on everything that enters before it and is read, or leaves, from it on.
     float dlog_decay = 0;
     for (int j = 0; j < plan.length; ++j) dlog_decay += j < i ? s.leaving[j] : s.from_here[j];
-    const int64_t token = chunk * plan.length + i;
+    const Span tokens = plan.tokens_of(chunk);
+    const int64_t token = tokens.begin + i;
     float draw = 0;
-    if (token < ddt.rows) {
+    if (token < tokens.end) {
       const float raw = raw_step(plan.op, token, head), unclamped = softplus(raw);
       const bool clamped = unclamped < plan.op.least_step || unclamped > plan.op.greatest_step;
       draw = clamped ? 0 : (own.inside + own.leaving + rate * dlog_decay) * sigmoid(raw);
@@ -187,7 +189,7 @@ struct StepGradientKernel {
 template <class Access>
 void run(Context& context, const ops::ScanBackward& op) {
   const ops::Scan& f = op.forward;
-  const Plan plan = prepare_states<Access>(context, f, op.dy);
+  const Plan plan = prepare_states<Access>(context, f, {op.dy, f.c, op.dfinal_state, op.dinitial_state});
   auto* sums = context.scratch<TokenSums>(int64_t{plan.parts} * plan.chunks * plan.length);
   launch(context, {{plan.chunks, f.b.heads}}, GradientKernel<Access>{plan, op, sums});
   const auto partials = [&] { return context.scratch_matrix(DType::f32, plan.chunks, f.x.heads); };
@@ -208,6 +210,9 @@ void enqueue(Context& context, const ops::ScanBackward& op) {
     const Context::Scope scope(context);
     ops::ScanBackward slice = op;
     slice.forward = scan::slice_of(op.forward, first);
+    slice.forward.final_state = {};
+    slice.dfinal_state = scan::slice_of(op.dfinal_state, first);
+    slice.dinitial_state = scan::slice_of(op.dinitial_state, first);
     slice.db = scan::slice_of(op.db, first);
     slice.dc = scan::slice_of(op.dc, first);
     if (first > 0) {

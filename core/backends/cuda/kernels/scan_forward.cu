@@ -12,13 +12,16 @@ struct StepKernel {
 
   MBRIDGE_DEVICE void operator()(Shared& log_decays) const {
     const ops::Scan& op = plan.op;
-    const int64_t chunk = block_index().x, head = block_index().y, begin = chunk * plan.length;
+    const int64_t chunk = block_index().x, head = block_index().y;
+    const Span tokens = plan.tokens_of(chunk);
+    const int64_t begin = tokens.begin;
     const int i = thread_index();
     const auto first_of = [&](int token) {
+      if (plan.by_document) return -1;
       return static_cast<int>(span_of(op.documents, lesser(begin + token, op.x.rows - 1)).begin - begin);
     };
     float size = 0;
-    if (begin + i < op.x.rows) {
+    if (begin + i < tokens.end) {
       size = softplus(raw_step(op, begin + i, head));
       size = size < op.least_step ? op.least_step : size > op.greatest_step ? op.greatest_step : size;
     }
@@ -32,18 +35,17 @@ struct StepKernel {
     const int first = first_of(i);
     plan.steps_of(head, chunk)[i] = {size, so_far, first < 0 ? expf(so_far) : 0,
                                      i >= first_of(plan.length - 1) ? expf(after) : 0};
-    if (head == 0) plan.firsts[begin + i] = first;
+    if (head == 0) plan.firsts[chunk * plan.length + i] = first;
   }
 };
 
-// Carries a piece of one state through all the chunks: state = pass * state + (weights * left)^T right. Forwards, left
-// and right are x and b. Backwards, which is layer 1 of the grid, they are dy and c and the state is its gradient.
-// The turns form a chain, so each waits at one barrier only: while it multiplies its own chunk, it weights the next
-// and loads the ones after that.
+// Carries a piece of one state along a chain. Blocks are (chain and piece, part, sweep).
+// The turns depend on each other, so each waits at one barrier only: while it multiplies its own chunk, it weights the
+// next and loads the ones after that.
 template <class Access>
 struct StateKernel {
   static constexpr int max_threads = tile_threads, resident_blocks = 2;
-  static constexpr int length = chunk_tokens<Access>, piece = 64, stages = 4;
+  static constexpr int length = chunk_tokens<Access>, piece = 64, pieces = state_width / piece, stages = 4;
   struct Stage {
     Tile<Access, length, part_width> left;
     Tile<Access, length, piece> right;
@@ -54,20 +56,25 @@ struct StateKernel {
     Tile<Access, part_width, piece> state[2];
   };
   Plan plan;
-  Tensor dy;
+  Sweep sweeps[2];
 
   MBRIDGE_DEVICE void operator()(Shared& s) const {
     const bool backwards = block_index().z == 1;
-    const Tensor left = backwards ? dy : plan.op.x, right = backwards ? plan.op.c : plan.op.b;
+    const Sweep& sweep = sweeps[block_index().z];
+    const Tensor left = sweep.left, right = sweep.right;
+    const auto index = static_cast<int>(block_index().x / pieces);
+    const Chain chain = plan.chain(index);
     const Tensor states = backwards ? plan.dstates : plan.states;
     const auto part = static_cast<int>(block_index().y);
-    const Place in_left = plan.corner(0, part), in_right{0, part / plan.parts_per_group, block_index().x * piece};
-    const auto chunk_at = [&](int turn) { return backwards ? plan.chunks - 1 - turn : turn; };
+    const Place in_left = plan.corner({}, part),
+                in_right{0, part / plan.parts_per_group, block_index().x % pieces * piece};
+    const auto chunk_at = [&](int turn) { return chain.first_chunk + (backwards ? chain.chunks - 1 - turn : turn); };
     const auto start_loading = [&](int turn) {
-      if (turn < plan.chunks) {
+      if (turn < chain.chunks) {
         Stage& in = s.stage[turn % stages];
-        in.left.start_loading(left, {chunk_at(turn) * length, in_left.head, in_left.column});
-        in.right.start_loading(right, {chunk_at(turn) * length, in_right.head, in_right.column});
+        const Span tokens = plan.tokens_of(chain, chunk_at(turn));
+        in.left.start_loading(until(tokens, left), {tokens.begin, in_left.head, in_left.column});
+        in.right.start_loading(until(tokens, right), {tokens.begin, in_right.head, in_right.column});
         in.steps.start_loading(plan, in_left.head, chunk_at(turn));
       }
       end_copy_batch();
@@ -86,7 +93,16 @@ struct StateKernel {
     sync_block();
     apply_weights(s.stage[0]);
     Accumulator<part_width, piece> state;
-    for (int turn = 0; turn < plan.chunks; ++turn) {
+    const auto each_stored = [&](const Tensor& stored, auto visit) {
+      if (!stored) return;
+      state.each([&](auto cell) {
+        const int64_t row = in_left.column + cell.row, column = in_right.column + cell.column;
+        if (row >= left.width || column >= stored.width) return;
+        visit(state[cell], *stored.at<float>(index, in_left.head * left.width + row, column));
+      });
+    };
+    each_stored(sweep.start, [](float& own, const float& stored) { own = stored; });
+    for (int turn = 0; turn < chain.chunks; ++turn) {
       state.fill(s.state[turn % 2], [&](auto cell) { return state[cell]; });
       finish_copies<stages - 3>();
       sync_block();
@@ -96,8 +112,9 @@ struct StateKernel {
       state.each([&](auto cell) { state[cell] *= pass; });
       state.add_product(transposed(in.left), as_is(in.right));
       s.state[turn % 2].store(states, plan.state_corner(chunk_at(turn), part, in_right.column));
-      if (turn + 1 < plan.chunks) apply_weights(s.stage[(turn + 1) % stages]);
+      if (turn + 1 < chain.chunks) apply_weights(s.stage[(turn + 1) % stages]);
     }
+    each_stored(sweep.end, [](const float& own, float& stored) { stored = own; });
   }
 };
 
@@ -117,14 +134,15 @@ struct OutputKernel {
   MBRIDGE_DEVICE void operator()(Shared& s) const {
     const ops::Scan& op = plan.op;
     const int64_t chunk = block_index().x, group = block_index().y;
+    const Span tokens = plan.tokens_of(chunk);
     const int first = static_cast<int>(group) * plan.parts_per_group, end = first + plan.parts_per_group;
     const auto start_loading = [&](int part) {
-      s.x[part % 2].start_loading(op.x, plan.corner(chunk, part));
+      s.x[part % 2].start_loading(until(tokens, op.x), plan.corner(tokens, part));
       s.state.start_loading(plan.states, plan.state_corner(chunk, part));
       s.steps.start_loading(plan, part / plan.parts_per_head, chunk);
     };
-    s.b.start_loading(op.b, {chunk * length, group, 0});
-    s.c.start_loading(op.c, {chunk * length, group, 0});
+    s.b.start_loading(until(tokens, op.b), {tokens.begin, group, 0});
+    s.c.start_loading(until(tokens, op.c), {tokens.begin, group, 0});
     start_loading(first);
     await_tiles();
     Accumulator<length, length> overlap;
@@ -144,7 +162,7 @@ struct OutputKernel {
       y.add_product(as_is(s.mix), as_is(s.x[part % 2]));
       y.fill(s.y, [&](auto cell) { return y[cell]; });
       await_tiles();
-      s.y.store(op.y, plan.corner(chunk, part));
+      s.y.store(until(tokens, op.y), plan.corner(tokens, part));
     }
   }
 };
@@ -158,12 +176,18 @@ void run(Context& context, const ops::Scan& op) {
 }  // namespace
 
 template <class Access>
-Plan prepare_states(Context& context, const ops::Scan& op, const Tensor& dy) {
+Plan prepare_states(Context& context, const ops::Scan& op, const Sweep& backward) {
   if (op.x.heads % op.b.heads != 0) fail("{} heads of a scan cannot share {} groups", op.x.heads, op.b.heads);
   if (!Access::whole_packs) context.note("scalar access");
   constexpr int length = chunk_tokens<Access>;
-  Plan plan{op, static_cast<int>(ceil_div(op.x.rows, length)), length,
-            static_cast<int>(ceil_div(op.x.width, part_width))};
+  bool by_document = false;
+  for (const Tensor& state : {op.initial_state, op.final_state, backward.start, backward.end}) {
+    if (state && state.dtype != DType::f32) fail("a scan's states are float32, not {}", name_of(state.dtype));
+    by_document = by_document || state;
+  }
+  const int64_t chains = by_document ? op.documents.count() : 1;
+  const int64_t chunks = by_document ? op.x.rows / length + chains : ceil_div(op.x.rows, length);
+  Plan plan{op, by_document, static_cast<int>(chunks), length, static_cast<int>(ceil_div(op.x.width, part_width))};
   plan.parts = static_cast<int>(op.x.heads) * plan.parts_per_head;
   plan.parts_per_group = plan.parts / static_cast<int>(op.b.heads);
   plan.steps = context.scratch<Step>(op.x.heads * plan.chunks * length);
@@ -173,15 +197,16 @@ Plan prepare_states(Context& context, const ops::Scan& op, const Tensor& dy) {
     return context.scratch_matrix(dtype, int64_t{plan.chunks} * plan.parts * part_width, state_width);
   };
   plan.states = make_states();
-  if (dy) plan.dstates = make_states();
+  if (backward.left) plan.dstates = make_states();
   if (plan.chunks == 0) return plan;
   launch(context, {{plan.chunks, op.x.heads}, length}, StepKernel{plan});
-  launch(context, {{state_width / StateKernel<Access>::piece, plan.parts, dy ? 2 : 1}}, StateKernel<Access>{plan, dy});
+  launch(context, {{chains * StateKernel<Access>::pieces, plan.parts, backward.left ? 2 : 1}},
+         StateKernel<Access>{plan, {{op.x, op.b, op.initial_state, op.final_state}, backward}});
   return plan;
 }
 
-template Plan prepare_states<Aligned>(Context&, const ops::Scan&, const Tensor&);
-template Plan prepare_states<Anywise>(Context&, const ops::Scan&, const Tensor&);
+template Plan prepare_states<Aligned>(Context&, const ops::Scan&, const Sweep&);
+template Plan prepare_states<Anywise>(Context&, const ops::Scan&, const Sweep&);
 
 }  // namespace scan
 

@@ -22,12 +22,13 @@ inline void add_partials(Context& context, const Tensor& partials, const Tensor&
     enqueue(context, ops::SumRows{partials, {}, Tensor::dense(gradient.data, DType::f32, 1, 1, partials.width)});
 }
 
-// Which document or expert holds a row.
-MBRIDGE_DEVICE int range_of(const Tensor& offsets, int64_t row) {
-  int low = 0, high = static_cast<int>(offsets.width) - 1;
+// The last of `count` ranges whose start(index) is not after `place`.
+template <class Start>
+MBRIDGE_DEVICE int find_range(int64_t count, int64_t place, Start start) {
+  int low = 0, high = static_cast<int>(count);
   while (high - low > 1) {
     const int middle = (low + high) / 2;
-    if (offsets.at<int32_t>()[middle] <= row) {
+    if (start(middle) <= place) {
       low = middle;
     } else {
       high = middle;
@@ -36,14 +37,24 @@ MBRIDGE_DEVICE int range_of(const Tensor& offsets, int64_t row) {
   return low;
 }
 
-// The tokens of the document that holds a token.
+// Which document or expert holds a row.
+MBRIDGE_DEVICE int range_of(const Tensor& offsets, int64_t row) {
+  return find_range(offsets.width - 1, row, [&](int i) { return offsets.at<int32_t>()[i]; });
+}
+
+// A range of tokens.
 struct Span {
   int32_t begin, end;
 };
 
-MBRIDGE_DEVICE Span span_of(const ops::Documents& documents, int64_t token) {
-  const int32_t* bounds = documents.offsets.at<int32_t>() + range_of(documents.offsets, token);
+MBRIDGE_DEVICE Span span_at(const ops::Documents& documents, int64_t index) {
+  const int32_t* bounds = documents.offsets.at<int32_t>() + index;
   return {bounds[0], bounds[1]};
+}
+
+// That of the document that holds a token.
+MBRIDGE_DEVICE Span span_of(const ops::Documents& documents, int64_t token) {
+  return span_at(documents, range_of(documents.offsets, token));
 }
 
 }  // namespace mbridge::cuda

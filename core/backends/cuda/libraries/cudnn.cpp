@@ -94,7 +94,7 @@ class Builder {
           .set_seq_len_q(table(query_lengths_id, op_.documents.count(), fe::DataType_t::INT32))
           .set_seq_len_kv(table(key_lengths_id, op_.documents.count(), fe::DataType_t::INT32));
     }
-    if (op_.causal && op_.window > 0) attributes.set_diagonal_band_left_bound(static_cast<int>(op_.window));
+    if (has_window(op_)) attributes.set_diagonal_band_left_bound(static_cast<int>(op_.window));
     return attributes;
   }
 
