@@ -268,3 +268,10 @@ def test_a_source_that_is_not_there(refuses_import, tmp_path):
         "nobody/nothing", "no folder nobody/nothing", env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
     )
     refuses_import(tmp_path, "config.json")
+
+
+def test_a_mistyped_run_is_not_looked_for_on_the_hub(mbridge, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    mbridge.refuses(
+        "export", "--megatron-path", "rnu", "--hf-path", "out", naming="rnu does not exist", cwd=tmp_path, env=offline
+    )

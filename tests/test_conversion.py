@@ -103,7 +103,7 @@ def test_a_widened_tensor_stays_wide_if_narrowing_would_round(hf_model, family_c
 
 def test_shards_keep_to_their_size_and_match_their_index(hf_model, family_checks):
     hf = hf_model("qwen3_moe")
-    back = family_checks.exported(family_checks.imported(hf)[0], "--max-shard-size", "25KB")
+    back = family_checks.exported(family_checks.imported(hf)[0], "--max-shard-size", "0.025MB")
     index = json.loads((back / "model.safetensors.index.json").read_text())
     for shard in back.glob("*.safetensors"):
         held = load_file(shard)
@@ -310,3 +310,12 @@ def test_thousands_of_files_need_few_descriptors(mbridge, tmp_path):
     assert len(list((tmp_path / "split").glob("*.safetensors"))) > 1000
     mbridge("import", "--hf-model", tmp_path / "split", "--megatron-path", tmp_path / "run", preexec_fn=limit)
     mbridge("verify", "--hf-model", hf, "--megatron-path", tmp_path / "run")
+
+
+def test_what_stays_behind_is_named(hf_model, mbridge, tmp_path):
+    hf = hf_model()
+    (hf / "code").mkdir()
+    (hf / "model_mtp.safetensors").write_text("")
+    (hf / "latest").symlink_to("gone")
+    messages = mbridge("import", "--hf-model", hf, "--megatron-path", tmp_path / "run").stderr
+    assert all(name in messages for name in ("code", "model_mtp.safetensors", "latest"))

@@ -89,6 +89,17 @@ def test_kills_at_random_points_end_whole_and_exact(job):
     assert kills >= 4
 
 
+@pytest.mark.parametrize("remains", [[], ["lock"], ["lock", "discarded"]])
+def test_a_rerun_finishes_a_clean_up_that_was_cut_short(hf_model, mbridge, tmp_path, remains):
+    words = ["import", "--hf-model", hf_model(), "--megatron-path", tmp_path / "out"]
+    mbridge(*words)
+    (tmp_path / ".out.partial").mkdir()
+    for name in remains:
+        (tmp_path / ".out.partial" / name).touch()
+    mbridge.refuses(*words, naming="not empty")
+    assert not (tmp_path / ".out.partial").exists()
+
+
 def test_a_late_kill_costs_little(job):
     process = job.stopped_at(0.7)
     process.kill()
@@ -203,3 +214,18 @@ def test_overwrite_never_replaces_the_input(hf_model, mbridge, tmp_path):
             "import", "--hf-model", hf, "--megatron-path", destination, "--overwrite", naming="holds the input"
         )
     assert (hf / "model.safetensors").exists()
+
+
+def test_overwrite_never_replaces_a_folder_of_models_or_another_iteration_of_the_run(hf_model, family_checks, mbridge):
+    run = family_checks.imported(hf_model(name="models/first"))[0]
+    subprocess.run(["cp", "-r", run / "iter_0000001", run / "iter_0000002"], check=True)
+    for destination, naming in ((run / "iter_0000001", "holds the input"), (run.parent / "models", "other models")):
+        mbridge.refuses("export", "--megatron-path", run, "--hf-path", destination, "--overwrite", naming=naming)
+
+
+def test_a_private_destination_stays_private(hf_model, mbridge, tmp_path):
+    (tmp_path / "private").mkdir()
+    for mode in (0o700, 0o2770):
+        (tmp_path / "private").chmod(mode)
+        mbridge("import", "--hf-model", hf_model(), "--megatron-path", tmp_path / "private", "--overwrite")
+        assert (tmp_path / "private").stat().st_mode & 0o7777 == mode

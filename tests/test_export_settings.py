@@ -78,6 +78,10 @@ def refuses(mbridge, tmp_path):
         ({"rotary_base": None}, "--set rotary_base="),
         ({"rotary_seq_len_interpolation_factor": 2}, "--set seq_len_interpolation_factor="),
         ({"spec": ["my.layers", "spec"]}, "--set custom_code="),
+        ({"use_legacy_models": True, "rotary_base": 500000}, "--set rotary_base="),
+        ({"use_legacy_models": True, "use_rope_scaling": True}, "--set rope_scaling="),
+        ({"hybrid_attention_ratio": 0.1}, "--set hybrid_layer_pattern="),
+        ({"mup_output_mult": 0.5}, "mup_output_mult"),
         ({"ffn_hidden_size": 96}, "linear_fc1.weight"),
         ({"untie_embeddings_and_output_weights": False}, "output_layer.weight"),
     ],
@@ -129,6 +133,37 @@ def test_a_missing_tokenizer_is_reported_and_no_ids_are_invented(bare_run, mbrid
     assert hf_files.load(tmp_path / "out").config.eos_token_id is None
 
 
+@pytest.mark.parametrize(
+    ("changes", "naming"),
+    [
+        ({"use_rope_scaling": True, "rope_scaling_factor": 32}, "rope_scaling_factor"),
+        ({"spec": ["my.layers", "spec"]}, "--set custom_code="),
+        (SWIFT | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+    ],
+)
+def test_a_reference_settles_nothing_with_a_value_that_the_run_cannot_have_used(
+    bare_run, refuses, tmp_path, changes, naming
+):
+    refuses(bare_run(ARGUMENTS | changes), naming, "--hf-model", tmp_path / "hf")
+
+
+def test_a_reference_settles_an_open_setting_with_a_value_that_the_run_can_have_used(bare_run, family_checks, tmp_path):
+    run = bare_run(ARGUMENTS | {"rotary_seq_len_interpolation_factor": 2})
+    hf_files.assert_same_bits(family_checks.exported(run, "--hf-model", tmp_path / "hf"), tmp_path / "hf")
+
+
+@pytest.mark.parametrize("arguments", [SWIFT, ARGUMENTS | {"vocab_size": 203}], ids=["not-a-multiple", "claimed"])
+def test_tokens_added_to_a_base_model_are_not_taken_for_padding(bare_run, refuses, tmp_path, arguments):
+    run = bare_run(arguments)
+    hf_files.edit_config(tmp_path / "hf", vocab_size=200)
+    refuses(run, "may be real", "--hf-model", tmp_path / "hf")
+
+
+def test_a_mistyped_statement_is_not_taken_for_true(bare_run, mbridge, tmp_path):
+    words = ["export", "--megatron-path", bare_run(), "--hf-path", tmp_path / "out", "--set", "rope_scaling=flase"]
+    mbridge.refuses(*words, naming="wrong type", status=2)
+
+
 def test_real_rows_are_never_cut(bare_run, refuses, tmp_path):
     run, reference = bare_run(ARGUMENTS), tmp_path / "hf"
     models.write_tokenizer(tmp_path / "large", 300)
@@ -173,10 +208,20 @@ def test_other_schemas_of_run_config(bare_run, family_checks, tmp_path, edit):
     hf_files.assert_same_logits(hf_files.logits(family_checks.exported(run)), hf_files.logits(tmp_path / "hf"))
 
 
-def test_an_unknown_provider_is_not_taken_on_trust(bare_run, refuses, family_checks):
+@pytest.mark.parametrize(
+    "custom",
+    [
+        {"_target_": "megatron.bridge.models.gemma.GemmaModelProvider"},
+        {"_target_": "lab.GPTModelProviderWithSoftcap"},
+        {"_target_": "lab.LlamaSoftcapProvider"},
+        {"transformer_layer_spec": {"_target_": "lab.softcapped_spec"}},
+    ],
+)
+def test_custom_code_is_not_taken_on_trust(bare_run, refuses, family_checks, tmp_path, custom):
     run = bare_run()
-    edit_run_config(run, lambda model: model | {"_target_": "vendor.GraniteModelProvider"})
-    refuses(run, ["GraniteModelProvider", "--set custom_code=false"])
+    edit_run_config(run, lambda model: model | custom)
+    refuses(run, "--set custom_code=")
+    refuses(run, "--set custom_code=", "--hf-model", tmp_path / "hf")
     assert hf_files.config(family_checks.exported(run, "--set", "custom_code=false"))["model_type"] == "llama"
 
 

@@ -125,3 +125,26 @@ def test_an_iteration_that_is_deleted_midway_leaves_no_output_and_the_watch_goes
     assert watch.returncode == 0
     hf_files.assert_same_bits(out / "iter_0000020", hf)
     assert measure.size(out) < 1 << 20
+
+
+def test_watch_does_not_pass_off_an_export_of_an_iteration_that_was_saved_again(run, mbridge, tmp_path):
+    run.save(10)
+    mbridge("export", "--megatron-path", run.folder, "--hf-path", tmp_path / "exports/iter_0000010")
+    shutil.rmtree(run.iteration(10))
+    run.save(10)
+    command = mbridge.command("export", "--megatron-path", run.folder, "--hf-path", tmp_path / "exports", "--watch")
+    watch = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    try:
+        assert "watching" in watch.stderr.readline()
+        assert "as it is now" in watch.stderr.readline()
+    finally:
+        watch.terminate()
+    assert watch.wait() == 1
+
+
+def test_a_watch_that_could_never_export_is_refused(run, mbridge, tmp_path):
+    run.save(10)
+    for source, destination in ((run.folder, run.folder), (run.iteration(10), tmp_path / "out")):
+        mbridge.refuses(
+            "export", "--megatron-path", source, "--hf-path", destination, "--watch", naming="--watch", status=2
+        )

@@ -148,3 +148,9 @@ def test_across_two_network_namespaces(mbridge, jobs, tmp_path):
         )
         assert f"Data for node: {hosts[1]}" in finish(process)[0]
     assert_same_files(tmp_path / "out", tmp_path / "export")
+
+
+def test_one_task_of_a_larger_job_can_convert_alone(mbridge, hf_model, tmp_path):
+    words = ["import", "--hf-model", hf_model(), "--megatron-path", tmp_path / "out"]
+    mbridge(*words, env={"SLURM_STEP_NUM_TASKS": "8", "MBRIDGE_ALONE": "1"})
+    assert (tmp_path / "out/iter_0000001/metadata.json").exists()

@@ -120,3 +120,9 @@ def test_the_local_layer_spec_loads_ours_and_we_read_its(saved_by_megatron, fami
     local = ["--transformer-impl=local", "--no-persist-layer-norm", "--no-masked-softmax-fusion"]
     hf, run = saved_by_megatron("qwen3", words=local, file_format=file_format)
     assert_exports_as(family_checks, run, hf)
+
+
+def test_a_trained_head_is_not_taken_for_a_replica(saved_by_megatron, mbridge, tmp_path):
+    _, run = saved_by_megatron("qwen2", file_format="mp_rank")
+    words = ["export", "--megatron-path", run, "--hf-path", tmp_path / "out"]
+    mbridge.refuses(*words, "--set", "share_embeddings_and_output_weights=true", naming="output_layer.weight")

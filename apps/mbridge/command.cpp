@@ -43,8 +43,17 @@ Command& Command::number(const std::string& name, int64_t& value, int64_t least,
 }
 
 Command& Command::bytes(const std::string& name, uint64_t& value, const std::string& help) {
-  app_->add_option(name, value, help)
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+  // CLI11's own size reader takes no fractions, and wraps a negative number around.
+  std::map<std::string, double> units{{"b", 1}};
+  double power = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    units[prefix] = units[prefix + "b"] = std::pow(1000, power);
+    units[prefix + "ib"] = std::pow(1024, power++);
+  }
+  const auto assign = [&value](double size) { value = static_cast<uint64_t>(size); };
+  app_->add_option_function<double>(name, assign, help)
+      ->transform(CLI::AsNumberWithUnit(units).description(""))
+      ->check(CLI::Range(1.0, 1e18).description(""))
       ->type_name("SIZE");
   return *this;
 }

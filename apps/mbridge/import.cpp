@@ -60,7 +60,7 @@ void add_import(Command& program) {
           "  mbridge import --hf-model Qwen/Qwen3-0.6B --megatron-path qwen3\n"
           "  mbridge import --hf-model Qwen/Qwen3-0.6B --adapter adapter --megatron-path qwen3-lora");
   flags->adapter_flags.add_to(command);
-  flags->add_to(command);
+  flags->add_all_but_quantise(command);
   command.run([flags] { return run_as_team([&](Team& team) { return run(*flags, team); }); });
 }
 

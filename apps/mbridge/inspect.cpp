@@ -28,9 +28,9 @@ std::string plain(const std::string& key, const Json& value) {
 
 std::string to_text(const Json& report) {
   std::string text;
-  for (const std::string key :
-       {"path", "revision", "format", "iteration", "adapter", "model_type", "architecture", "plugin", "sizes",
-        "parameters", "tensors", "bytes", "dtypes", "optimizer_bytes", "saved_layout", "provenance", "problem"}) {
+  for (const std::string key : {"path", "revision", "format", "iteration", "adapter", "model_type", "architecture",
+                                "plugin", "sizes", "parameters", "tensors", "bytes", "dtypes", "quantised_weights",
+                                "optimizer_bytes", "saved_layout", "provenance", "problem"}) {
     if (!member(report, key).is_null()) text += fmt::format("{:<16} {}\n", key, plain(key, report[key]));
   }
   for (const Json& tensor : member(report, "tensor_list")) {

@@ -1,4 +1,5 @@
 #include "apps/mbridge/command.hpp"
+#include "core/base/memory.hpp"
 
 namespace mbridge::app {
 void add_import(Command& program);
@@ -14,6 +15,7 @@ void add_selftest(Command& program);
 
 int main(int argc, char** argv) {
   using namespace mbridge::app;
+  mbridge::keep_heaps_small();
   return run_program(argc, argv, [](Command& program) {
     for (const auto add : {add_import, add_export, add_merge_lora, add_quantize, add_strip, add_verify, add_inspect,
                            add_plugins, add_selftest})

@@ -16,42 +16,54 @@ Box hull(const Box& a, const Box& b) {
 
 }  // namespace
 
-BoxIndex::BoxIndex(std::vector<uint32_t> ids, const BoxOf& box_of) : ids_(std::move(ids)) {
-  if (ids_.size() <= 1) return;
-  std::vector<std::pair<Dims, uint32_t>> order;
-  order.reserve(ids_.size());
-  for (const uint32_t id : ids_) order.emplace_back(box_of(id).offset, id);
-  std::sort(order.begin(), order.end());
-  for (size_t i = 0; i < order.size(); ++i) ids_[i] = order[i].second;
-  if (ids_.size() > kLeafSize) build(0, 0, ids_.size(), box_of);
-}
+struct BoxIndex::Tree {
+  std::vector<uint32_t> ids;
+  std::vector<Box> bounds;  // a binary heap over halves of ids; empty when there are few
 
-Box BoxIndex::build(size_t node, size_t first, size_t last, const BoxOf& box_of) {
-  Box bound = box_of(ids_[first]);
-  if (last - first <= kLeafSize) {
-    for (size_t i = first + 1; i < last; ++i) bound = hull(bound, box_of(ids_[i]));
-  } else {
-    const size_t middle = (first + last) / 2;
-    bound = hull(build(2 * node + 1, first, middle, box_of), build(2 * node + 2, middle, last, box_of));
+  Box build(size_t node, size_t first, size_t last, const BoxOf& box_of) {
+    Box bound = box_of(ids[first]);
+    if (last - first <= kLeafSize) {
+      for (size_t i = first + 1; i < last; ++i) bound = hull(bound, box_of(ids[i]));
+    } else {
+      const size_t middle = (first + last) / 2;
+      bound = hull(build(2 * node + 1, first, middle, box_of), build(2 * node + 2, middle, last, box_of));
+    }
+    if (node >= bounds.size()) bounds.resize(node + 1);
+    return bounds[node] = bound;
   }
-  if (node >= bounds_.size()) bounds_.resize(node + 1);
-  return bounds_[node] = bound;
-}
 
-void BoxIndex::for_each_near(const Box& box, const std::function<void(uint32_t)>& visit) const {
-  search(0, 0, ids_.size(), box, visit);
-}
+  void search(size_t node, size_t first, size_t last, const Box& box,
+              const std::function<void(uint32_t)>& visit) const {
+    if (!bounds.empty() && !overlaps(bounds[node], box)) return;
+    if (last - first <= kLeafSize) {
+      for (size_t i = first; i < last; ++i) visit(ids[i]);
+      return;
+    }
+    const size_t middle = (first + last) / 2;
+    search(2 * node + 1, first, middle, box, visit);
+    search(2 * node + 2, middle, last, box, visit);
+  }
+};
 
-void BoxIndex::search(size_t node, size_t first, size_t last, const Box& box,
-                      const std::function<void(uint32_t)>& visit) const {
-  if (!bounds_.empty() && !overlaps(bounds_[node], box)) return;
-  if (last - first <= kLeafSize) {
-    for (size_t i = first; i < last; ++i) visit(ids_[i]);
+BoxIndex::BoxIndex(std::vector<uint32_t> ids, const BoxOf& box_of) {
+  if (ids.size() == 1) {
+    only_ = ids[0];
     return;
   }
-  const size_t middle = (first + last) / 2;
-  search(2 * node + 1, first, middle, box, visit);
-  search(2 * node + 2, middle, last, box, visit);
+  std::vector<std::pair<Dims, uint32_t>> order;
+  order.reserve(ids.size());
+  for (const uint32_t id : ids) order.emplace_back(box_of(id).offset, id);
+  std::sort(order.begin(), order.end());
+  for (size_t i = 0; i < order.size(); ++i) ids[i] = order[i].second;
+  const auto tree = std::make_shared<Tree>(Tree{std::move(ids), {}});
+  if (order.size() > kLeafSize) tree->build(0, 0, order.size(), box_of);
+  tree_ = tree;
+}
+
+std::span<const uint32_t> BoxIndex::ids() const { return tree_ ? std::span(tree_->ids) : std::span(&only_, 1); }
+
+void BoxIndex::for_each_near(const Box& box, const std::function<void(uint32_t)>& visit) const {
+  tree_ ? tree_->search(0, 0, tree_->ids.size(), box, visit) : visit(only_);
 }
 
 }  // namespace mbridge

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "core/base/box.hpp"
@@ -9,25 +11,24 @@
 namespace mbridge {
 
 // Finds which of many boxes overlap a given one: a stacked tensor of experts has tens of thousands of chunks.
-// The owner keeps the boxes, and names each by a number.
+// The owner keeps the boxes, and names each by a number. Most tensors have one box, which takes no allocation.
 class BoxIndex {
  public:
   using BoxOf = std::function<Box(uint32_t id)>;
 
-  BoxIndex() = default;
   BoxIndex(std::vector<uint32_t> ids, const BoxOf& box_of);
 
-  const std::vector<uint32_t>& ids() const { return ids_; }
+  // By offset.
+  std::span<const uint32_t> ids() const;
 
   // Visits every box that overlaps `box`, and a few of their neighbours.
   void for_each_near(const Box& box, const std::function<void(uint32_t id)>& visit) const;
 
  private:
-  Box build(size_t node, size_t first, size_t last, const BoxOf& box_of);
-  void search(size_t node, size_t first, size_t last, const Box& box, const std::function<void(uint32_t)>& visit) const;
+  struct Tree;
 
-  std::vector<uint32_t> ids_;  // by offset
-  std::vector<Box> bounds_;    // a binary heap over halves of ids_; empty when there are few
+  uint32_t only_ = 0;
+  std::shared_ptr<const Tree> tree_;  // null if there is just one box
 };
 
 }  // namespace mbridge

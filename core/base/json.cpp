@@ -94,7 +94,7 @@ std::string show(const Json& json) {
   return text.size() <= 300 ? text : text.substr(0, 300) + "...";
 }
 
-const Json& member(const Json& object, const std::string& key) {
+const Json& member(const Json& object, std::string_view key) {
   static const Json kNull;
   const auto found = object.find(key);
   return found == object.end() ? kNull : *found;

@@ -21,7 +21,7 @@ std::string dump_json(const Json& json);
 std::string show(const Json& json);
 
 // The member of an object, or null if there is none.
-const Json& member(const Json& object, const std::string& key);
+const Json& member(const Json& object, std::string_view key);
 
 // Python's idea of a true value.
 bool truthy(const Json& json);

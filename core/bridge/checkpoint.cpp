@@ -104,7 +104,10 @@ Checkpoint locate(const Location& location) {
     return checkpoint;
   }
   if (fs::exists(checkpoint.folder)) fail("{} is a file. Name the folder that holds the checkpoint.", location.name);
-  if (!hub::is_model_id(location.name)) fail("{} does not exist", location.name);
+  // A mistyped path to a run is far likelier than a run on the hub, and its name should not be sent there.
+  const bool looks_local = location.prefers_megatron &&
+                           (!checkpoint.folder.has_parent_path() || fs::exists(checkpoint.folder.parent_path()));
+  if (looks_local || !hub::is_model_id(location.name)) fail("{} does not exist", location.name);
   try {
     hub::Snapshot snapshot = fetch(location, checkpoint.scratch);
     checkpoint.folder = std::move(snapshot.folder);

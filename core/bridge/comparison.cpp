@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/base/interrupt.hpp"
+#include "core/base/memory.hpp"
 #include "core/base/threads.hpp"
 #include "core/io/file.hpp"
 #include "core/io/progress.hpp"
@@ -14,8 +15,6 @@
 
 namespace mbridge {
 namespace {
-
-constexpr int64_t kAllBuffers = 64 << 20;
 
 // Adds the sum of the differences to `mean`.
 void accumulate(const std::byte* first, const std::byte* second, DType dtype, int64_t count, TensorDifference& total) {
@@ -59,7 +58,7 @@ Comparison compare_pairs(const Source& first, const Source& second, const std::v
     const DType dtype = second.tensor(pairs[pair].second).dtype;
     return options.in_second_dtype || first.tensor(pairs[pair].first).dtype == dtype ? dtype : DType::f32;
   };
-  const int64_t buffer_bytes = std::min<int64_t>(kAllBuffers / options.threads / 2, 4 << 20) / 8 * 8;
+  const int64_t buffer_bytes = std::min<uint64_t>(room_for_buffers() / options.threads / 2, 4 << 20) / 8 * 8;
   Comparison result{.tensors = pairs.size()};
   std::vector<int64_t> first_tiles{0};
   for (size_t pair = 0; pair < pairs.size(); ++pair) {

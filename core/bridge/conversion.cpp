@@ -4,21 +4,31 @@
 #include "core/base/text.hpp"
 #include "core/bridge/comparison.hpp"
 #include "core/bridge/quantised/encoded_source.hpp"
+#include "core/formats/run_folder.hpp"
 #include "core/io/crc.hpp"
 
 namespace mbridge {
+
+std::vector<Path> protected_paths(const Checkpoint& source) {
+  std::vector<Path> paths{source.folder};
+  for (uint32_t file = 0; file < source.stored->files().count(); ++file) {
+    if (std::filesystem::is_symlink(source.stored->files().path(file)))
+      paths.push_back(source.stored->files().path(file));
+  }
+  const Path run = std::filesystem::canonical(source.folder).parent_path();
+  if (source.is_megatron && std::filesystem::exists(run / kTrackerFile)) {
+    for (const Iteration& iteration : list_iterations(run)) paths.push_back(iteration.folder);
+  }
+  return paths;
+}
 
 Output plan_model_output(const std::string& verb, const Model& model, std::shared_ptr<const Source> source,
                          const ConversionOptions& options) {
   if (!options.quantise.empty() && dynamic_cast<const quantised::EncodedSource*>(source.get()) == nullptr)
     throw UsageError("--quantize is for an output that is a whole Hugging Face model");
-  Output output{.verb = verb, .source = std::move(source), .inputs = {model.checkpoint.folder}};
+  Output output{.verb = verb, .source = std::move(source), .inputs = protected_paths(model.checkpoint)};
   if (model.was_read()) output.inputs.emplace_back(model.origin);
   for (const SideFile& file : model.side_files) output.inputs.push_back(file.copied_from);
-  for (uint32_t file = 0; file < model.checkpoint.stored->files().count(); ++file) {
-    const Path& path = model.checkpoint.stored->files().path(file);
-    if (std::filesystem::is_symlink(path)) output.inputs.push_back(path);
-  }
   output.identity = fingerprint(read_text(model.architecture->plugin_file)) + show(model.description.forms);
   output.check_source = [&model, threads = options.output.threads] {
     for (const auto& [copy, original] : model.stored_copies) {

@@ -20,6 +20,9 @@ Output plan_export(const Model& model, const ConversionOptions& options, const s
 // A `torch_dist` checkpoint without its optimizer state. It needs no plugin.
 Output plan_strip(const Checkpoint& checkpoint, const ConversionOptions& options);
 
+// What no output may replace: the source, the files that it links to, and the other iterations of its run.
+std::vector<Path> protected_paths(const Checkpoint& source);
+
 // What import and export have in common.
 Output plan_model_output(const std::string& verb, const Model& model, std::shared_ptr<const Source> source,
                          const ConversionOptions& options);

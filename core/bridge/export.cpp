@@ -74,7 +74,8 @@ Output plan_export(const Model& model, const ConversionOptions& options, const s
   }
   output.side_files.push_back(
       {kProvenanceFile, dump_json(make_provenance(verb, model.checkpoint, model.architecture, options.recorded))});
-  if (!shards.index.empty()) output.side_files.push_back({kSafetensorsIndex, std::move(shards.index)});
+  if (shards.make_index)
+    output.side_files.push_back({.name = kSafetensorsIndex, .make = shards.make_index, .made_size = shards.index_size});
   output.side_files.push_back({kConfigFile, result.config});
   output.check_result = [view, &options](const Path& folder) {
     require_same_tensors(*view, *open_hf_weights(folder).source, options.output);

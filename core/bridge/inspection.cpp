@@ -43,6 +43,7 @@ void add_model(const Model& model, Json& report) {
   report["model_type"] = model.architecture->model_type;
   report["architecture"] = model.architecture->hf_class;
   report["plugin"] = model.architecture->plugin_name;
+  if (model.decoded) report["quantised_weights"] = model.decoded->weights_by_scheme();
   // Without padding, replicas and copies.
   int64_t elements = 0;
   for (const TensorInfo& parameter : model.description.parameters()) elements += element_count(parameter.shape);

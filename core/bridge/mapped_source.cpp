@@ -48,6 +48,7 @@ MappedSource::MappedSource(std::shared_ptr<const Source> inner, std::shared_ptr<
   const std::deque<Piece>& pieces = mapping_->pieces;
   const std::vector<TensorInfo>& outputs = mapping_->tensors[to_];
   std::vector<std::vector<uint32_t>> ids(outputs.size());
+  pieces_.reserve(outputs.size());
   for (size_t id = 0; id < pieces.size(); ++id) ids[pieces[id].views[to_].tensor].push_back(id);
   for (size_t i = 0; i < outputs.size(); ++i) {
     // A tensor with no pieces is empty, or a copy, and takes after its neighbour.
@@ -67,7 +68,7 @@ void MappedSource::make_copy(size_t tensor, size_t original) {
 }
 
 std::string MappedSource::origin(size_t tensor) const {
-  const std::vector<uint32_t>& ids = pieces_[tensor].ids();
+  const std::span<const uint32_t> ids = pieces_[tensor].ids();
   return ids.empty() ? "the checkpoint"
                      : inner_->origin(inner_tensors_[mapping_->pieces[ids[0]].views[1 - to_].tensor]);
 }

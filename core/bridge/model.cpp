@@ -1,5 +1,7 @@
 #include "core/bridge/model.hpp"
 
+#include "core/bridge/settings.hpp"
+
 namespace mbridge {
 
 FormChooser form_chooser(const ModelOptions& options, const Source* files, const Forms& recorded) {
@@ -47,6 +49,12 @@ Model open_model(Checkpoint checkpoint, const ModelOptions& options, const Regis
     }
   }
   (model.checkpoint.is_megatron ? bind_megatron : bind_hf)(model, options, registry);
+  if (options.fused_experts == false && matters(model.settings, "num_moe_experts") &&
+      !model.description.forms.contains("fused_experts")) {
+    fail("a {} model has only one layout of experts, so they cannot be stored one by one",
+         model.architecture->model_type);
+  }
+  if (!model.checkpoint.is_megatron) report_left_behind(model.checkpoint.folder, model.checkpoint.stored->files());
   return model;
 }
 

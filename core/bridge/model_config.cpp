@@ -49,30 +49,45 @@ std::vector<std::string> obstacles(const Architecture& architecture, const Json&
 }
 
 // Megatron-Bridge once had a provider for each family, which only set defaults.
-bool is_provider_of(const std::string& provider, const Architecture& architecture, const Registry& registry) {
+void require_stock_provider(const SavedSettings& saved, const Architecture& architecture) {
+  if (saved.provider.empty()) return;
   const auto letters = [](std::string text) {
     std::erase_if(text, [](unsigned char c) { return std::isalpha(c) == 0; });
     std::transform(text.begin(), text.end(), text.begin(), [](unsigned char c) { return std::tolower(c); });
     return text;
   };
-  const std::string class_name = letters(split(provider, '.').back());
-  for (const Architecture* sibling : registry.architectures()) {
-    const std::string family = letters(split(sibling->model_type, '_').front());
-    if (sibling->plugin_name == architecture.plugin_name && class_name.starts_with(family)) return true;
+  const std::string class_name = letters(split(saved.provider, '.').back());
+  for (const std::string& family : {architecture.plugin_name, architecture.model_type}) {
+    if (saved.provider.starts_with("megatron.") && class_name.starts_with(letters(split(family, '_').front()))) return;
   }
-  return false;
+  fail(
+      "{} names the provider {}, whose code may change what the model computes. If it is a plain {} model, pass --set "
+      "custom_code=false.",
+      saved.origin, saved.provider, architecture.model_type);
 }
 
-void require_settled(const SavedSettings& saved, const Json& settings) {
+// Returns the run's settings, with those that it left open taken from the reference if there is one.
+Json settled(const SavedSettings& saved, Json values, const ModelConfig* reference) {
+  const Json as_saved = normalised_settings(values, saved.origin);
   std::vector<std::string> problems;
-  for (const auto& [key, reason] : saved.open) {
-    if (matters(settings, key) || !is_model_setting(key))
-      problems.push_back(fmt::format("{}: {}. Pass --set {}=VALUE.", key, reason, key));
+  for (const auto& [key, open] : saved.open) {
+    if (is_model_setting(key) && !matters(as_saved, key)) continue;
+    const Json& offered = reference != nullptr ? member(reference->settings, key) : Json();
+    if (reference == nullptr ||
+        (open.possible && std::count(open.possible->begin(), open.possible->end(), offered) == 0)) {
+      const bool contradicts = reference != nullptr && is_model_setting(key);
+      problems.push_back(fmt::format("{}: {}{}. Pass --set {}=VALUE.", key, open.reason,
+                                     contradicts ? "; the reference has " + show(offered) : "", key));
+      continue;
+    }
+    log::warning("{} is taken from {}, as {} leave it open: {}", key, reference->origin, saved.origin, open.reason);
+    values[key] = offered;
   }
-  if (!problems.empty()) {
-    fail("{} leave open what the run computed:{}\nA reference model, given with --hf-model, settles it too.",
-         saved.origin, as_lines(problems));
+  if (!problems.empty()) fail("{} leave open what the run computed:{}", saved.origin, as_lines(problems));
+  if (truthy(member(values, "moe_expert_capacity_factor")) && matters(as_saved, "num_moe_experts")) {
+    log::warning("the run dropped tokens beyond moe_expert_capacity_factor, and transformers drops none");
   }
+  return normalised_settings(values, saved.origin);
 }
 
 }  // namespace
@@ -95,6 +110,14 @@ ModelConfig ModelConfig::read(const Path& file, const Registry& registry) {
   config.hf = parse_json_object(config.text_as_read_, config.origin);
   config.architecture = &find_architecture(config.hf, config.origin, registry);
   config.translate();
+  const Json& classes = member(config.hf, "architectures");
+  if (truthy(member(config.hf, "auto_map")) && classes.is_array() &&
+      std::count(classes.begin(), classes.end(), config.architecture->hf_class) == 0) {
+    fail(
+        "{} names the class {}, whose own code may compute something else than {}. If it does not, put that name in "
+        "architectures.",
+        config.origin, show(classes), config.architecture->hf_class);
+  }
   return config;
 }
 
@@ -104,9 +127,8 @@ ModelConfig ModelConfig::infer(const SavedSettings& saved, int64_t vocabulary, c
     fail("{} do not describe the model. Name the Hugging Face model that it came from{} with --hf-model.", saved.origin,
          saved.base_model.empty() ? "" : " (" + saved.base_model + ")");
   }
-  Json wanted = normalised_settings(saved.values, saved.origin);
+  Json wanted = settled(saved, saved.values, nullptr);
   wanted["vocab_size"] = vocabulary;
-  require_settled(saved, wanted);
 
   ModelConfig config;
   config.origin = saved.origin;
@@ -135,12 +157,7 @@ ModelConfig ModelConfig::infer(const SavedSettings& saved, int64_t vocabulary, c
         "value, pass --set KEY=VALUE.",
         saved.origin, type, as_lines(fewest));
   }
-  if (!saved.provider.empty() && !is_provider_of(saved.provider, *config.architecture, registry)) {
-    fail(
-        "{} names the provider {}, whose code may change what the model computes. If it is a plain {} model, pass "
-        "--set custom_code=false.",
-        saved.origin, saved.provider, type);
-  }
+  require_stock_provider(saved, *config.architecture);
   config.hf["model_type"] = type;
   config.hf["architectures"] = {config.architecture->hf_class};
   config.translate();
@@ -148,15 +165,13 @@ ModelConfig ModelConfig::infer(const SavedSettings& saved, int64_t vocabulary, c
 }
 
 void ModelConfig::require_agreement(const SavedSettings& saved) const {
+  if (!saved.complete())
+    log::info("{} do not describe the model, so {} is checked only against the tensors' shapes", saved.origin, origin);
+  require_stock_provider(saved, *architecture);
   Json values = saved.complete() ? Json::object() : raw_settings;
   values.update(saved.values);
-  for (const auto& [key, reason] : saved.open) {
-    if (!member(values, key).is_null() && matters(settings, key))
-      log::warning("{} is taken from {}; {} leave it open: {}", key, origin, saved.origin, reason);
-    if (is_model_setting(key)) values[key] = settings[key];
-  }
   std::vector<std::string> problems;
-  for (const SettingDifference& difference : differences(normalised_settings(values, saved.origin), settings)) {
+  for (const SettingDifference& difference : differences(settled(saved, values, this), settings)) {
     const std::string value =
         difference.second.is_string() ? difference.second.get<std::string>() : show(difference.second);
     const std::string remedy =

@@ -14,10 +14,10 @@ namespace {
 // With no config to go by, rows are cut only where they are known to be padding.
 int64_t vocabulary_without_padding(int64_t rows, const SavedSettings& saved, std::optional<int64_t> tokens) {
   if (saved.real_vocabulary) return std::max(*saved.real_vocabulary, std::min(tokens.value_or(0), rows));
-  if (tokens && static_cast<int64_t>(round_up(*tokens, saved.vocabulary_multiple())) == rows) return *tokens;
+  if (tokens && saved.pads_to(*tokens, rows)) return *tokens;
   if (!tokens)
     log::info(
-        "all {} vocabulary rows are kept, as nothing says how many are padding. --tokenizer or --set vocab_size=N "
+        "all {} vocabulary rows are kept, as nothing says how many are padding. A tokenizer.json or --set vocab_size=N "
         "does.",
         rows);
   return rows;
@@ -30,7 +30,8 @@ void require_only_padding_cut(const Model& model, int64_t rows, const SavedSetti
   if (tokens > kept)
     fail("{} has vocab_size {}, but the tokenizer has {} tokens, so real rows would be cut. Correct the config.",
          model.origin, kept, *tokens);
-  if (saved.real_vocabulary ? *saved.real_vocabulary <= kept : rows - kept < saved.vocabulary_multiple()) return;
+  const bool claims_more = member(saved.values, "vocab_size").is_number() && saved.values["vocab_size"] > kept;
+  if (saved.real_vocabulary ? *saved.real_vocabulary <= kept : !claims_more && saved.pads_to(kept, rows)) return;
   fail(
       "{} has vocab_size {}, but the run has {} rows that may be real. If the rest are padding, pass --set "
       "vocab_size={}.",
@@ -102,6 +103,8 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   if (options.drop_mtp) forget_mtp(saved.values);
   const bool paired = join_paired_layers(saved);
   settle_config(model, saved, options, rows, registry);
+  if (const int64_t kept = count_of(model.settings, "vocab_size"); kept < rows)
+    log::info("leaving out {} rows that pad the vocabulary of {}", rows - kept, kept);
 
   model.hf_layout = HfLayout::from_provenance(checkpoint.provenance);
   const bool reference_has_files = options.reference && !options.reference->is_megatron;

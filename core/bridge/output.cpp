@@ -6,6 +6,7 @@
 
 #include "core/base/interrupt.hpp"
 #include "core/base/log.hpp"
+#include "core/base/memory.hpp"
 #include "core/base/module.hpp"
 #include "core/base/text.hpp"
 #include "core/io/crc.hpp"
@@ -48,6 +49,7 @@ class Job {
         outcome_(planned_outcome(output, staging_)) {}
 
   Outcome run() {
+    if (team_.leads() && !options_.dry_run && std::filesystem::exists(staging_.destination())) staging_.sweep();
     if (team_.leads() && !staging_.already_committed()) staging_.check_destination(options_.overwrite, output_.inputs);
     if (options_.dry_run) return outcome_;
     const InterruptScope interruptible;
@@ -109,7 +111,7 @@ class Job {
     worth_keeping_ |= team_.size() > 1;
     const std::vector<Span> share = share_of(pending, team_.rank(), team_.size());
     log::debug("rank {} of {} writes {} bytes", team_.rank(), team_.size(), total_size(share));
-    ImageWriter writer(staging_.output(), output_.images, options_.threads);
+    ImageWriter writer(staging_.output(), output_.images, options_.threads, room_for_buffers());
     Progress progress(team_.size() > 1 ? output_.verb + " (rank 0)" : output_.verb, total_size(share),
                       options_.show_progress && team_.leads());
     for (const std::vector<Span>& batch : batches_of(share, batch_bytes(total_size(share)))) {
@@ -123,10 +125,7 @@ class Job {
 
   void finish() {
     if (staging_.already_committed()) return staging_.discard();
-    for (const SideFile& file : output_.side_files) {
-      const Path path = staging_.output() / file.name;
-      file.copied_from.empty() ? write_file(path, file.content) : copy_content(file.copied_from, path);
-    }
+    for (const SideFile& file : output_.side_files) file.write(staging_.output());
     if (options_.verify) output_.check_result(staging_.output());
     staging_.commit(options_.overwrite);
   }

@@ -92,7 +92,9 @@ RankFiles open_rank_files(const Path& iteration) {
 }
 
 RankShards::RankShards(const Source& stored, const SavedSettings& saved)
-    : stored_(stored), tensor_ranks_(saved.parallel_size("tensor_model_parallel_size")) {
+    : stored_(stored),
+      tensor_ranks_(saved.parallel_size("tensor_model_parallel_size")),
+      ran_tied_(member(saved.values, "share_embeddings_and_output_weights") == true) {
   const bool pipelined = saved.parallel_size("pipeline_model_parallel_size") > 1;
   std::map<std::pair<int64_t, int64_t>, int64_t> first_layers;  // at first, each stage's count
   int64_t local_experts = 0;
@@ -190,7 +192,7 @@ std::shared_ptr<Mapping> RankShards::match(const Description& description, bool 
   // The last stage of a tied model keeps a replica of the embedding as its head.
   for (const auto& [name, experts] : shards_) {
     for (const auto& [expert, shards] : experts) {
-      if ((name == kHead && !has_head) || (drop_mtp && is_mtp(name))) account_for(shards);
+      if ((name == kHead && ran_tied_ && !has_head) || (drop_mtp && is_mtp(name))) account_for(shards);
     }
   }
   return mapping;

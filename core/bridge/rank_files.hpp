@@ -37,6 +37,7 @@ class RankShards {
 
   const Source& stored_;
   int64_t tensor_ranks_;
+  bool ran_tied_;
   std::map<std::string, std::map<int64_t, std::vector<Shard>>> shards_;  // by parameter and expert
 };
 

@@ -101,14 +101,26 @@ SavedSettings read_run_config(const Path& path) {
     values["rope_scaling"] = true;
     values["rope_scaling_factor"] = values["scale_factor"];
     if (values["old_context_len"] != 8192 || values["low_freq_factor"] != 1 || values["high_freq_factor"] != 4) {
-      saved.open["custom_code"] = "the provider scales RoPE in a way that Megatron-Core cannot";
+      saved.open["custom_code"] = {"the provider scales RoPE in a way that Megatron-Core cannot"};
     }
   }
 
   const bool generic =
       hybrid || class_name.empty() || class_name.starts_with("MLAModel") || class_name.starts_with("GPTModel");
-  if (!generic) saved.provider = provider;
-  if (truthy(member(values, "vocab_size"))) saved.real_vocabulary = count_of(values, "vocab_size");
+  if (!generic || (!provider.empty() && !provider.starts_with("megatron."))) saved.provider = provider;
+  for (const char* key : {"transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec"}) {
+    const Json& spec = member(member(values, key), "_target_");
+    if (spec.is_string() && !spec.get<std::string>().starts_with("megatron.")) {
+      saved.open["custom_code"] = {fmt::format(
+          "the run built its layers with {}, which may compute anything; false says that they are Megatron's own",
+          show(spec))};
+    }
+  }
+  try {
+    if (truthy(member(values, "vocab_size"))) saved.real_vocabulary = count_of(values, "vocab_size");
+  } catch (const Error& error) {
+    fail("in {}, {}", saved.origin, error.what());
+  }
   return saved;
 }
 

@@ -66,46 +66,60 @@ void apply_swift_rope(const Json& rope, bool latent, SavedSettings& saved) {
     values["rope_type"] = "yarn";
     if (!latent) values["position_embedding_type"] = "yarn";
   } else if (type != "default") {
-    saved.open["position_embedding_type"] =
-        fmt::format("ms-swift ran with the RoPE scaling {}, which Megatron-Core has no settings for", show(rope));
+    saved.open["position_embedding_type"] = {
+        fmt::format("ms-swift ran with the RoPE scaling {}, which Megatron-Core has no settings for", show(rope))};
   }
 }
 
 // Some arguments are saved, and yet never reach the model in some versions of NVIDIA's training scripts.
+void note_unused_arguments(const Json& args, SavedSettings& saved) {
+  const auto unless_equal = [&](const char* key, const Json& stock, const char* script) {
+    const Json& given = member(saved.values, key);
+    if (!truthy(given) || given == stock) return;
+    saved.open[key] = {
+        fmt::format("they say {}, but {} does not pass that on, and trains with {}", show(given), script, show(stock)),
+        Json::array_t{given, stock}};
+  };
+  if (member(saved.values, "rope_scaling_factor").is_null()) saved.values["rope_scaling_factor"] = 8;
+  unless_equal("rope_scaling_factor", 8, "NVIDIA's pretrain_gpt.py");
+  if (truthy(member(args, "use_legacy_models")) || member(args, "use_mcore_models") == false) {
+    unless_equal("rotary_base", 10000, "Megatron's legacy model");
+    unless_equal("rope_scaling", false, "Megatron's legacy model");
+  } else {
+    unless_equal("seq_len_interpolation_factor", nullptr, "pretrain_gpt.py before 0.18");
+  }
+}
+
 void note_open_settings(const Json& args, SavedSettings& saved) {
-  const Json& values = saved.values;
+  note_unused_arguments(args, saved);
   for (const char* key : {"rotary_base", "layernorm_epsilon", "moe_router_topk"}) {
-    if (member(values, key).is_null()) saved.open[key] = "it is not among them";
+    if (member(saved.values, key).is_null()) saved.open[key] = {"it is not among them", std::nullopt};
   }
-  if (truthy(member(args, "use_rope_scaling"))) {
-    const Json factor = args.value("rope_scaling_factor", Json(8));
-    saved.values["rope_scaling_factor"] = factor;
-    if (factor != 8)
-      saved.open["rope_scaling_factor"] = fmt::format(
-          "they say {}, but NVIDIA's pretrain_gpt.py does not pass that on, and trains with 8", show(factor));
-  }
-  if (truthy(member(args, "rotary_seq_len_interpolation_factor"))) {
-    saved.open["seq_len_interpolation_factor"] =
-        fmt::format("they say {}, but pretrain_gpt.py before 0.18 does not pass that on, and trains with null",
-                    show(args["rotary_seq_len_interpolation_factor"]));
+  const bool hybrid = truthy(member(args, "is_hybrid_model")) || truthy(member(args, "hybrid_attention_ratio")) ||
+                      truthy(member(args, "hybrid_mlp_ratio"));
+  if (hybrid && !truthy(member(args, "hybrid_layer_pattern")) && !truthy(member(args, "hybrid_override_pattern"))) {
+    saved.open["hybrid_layer_pattern"] = {"the run placed its layers by ratios", std::nullopt};
   }
   // Up to 0.13, which has no --rope-type, latent attention took its YaRN settings from other arguments.
   if (!args.contains("rope_type") && member(args, "mscale") != member(args, "mscale_all_dim")) {
-    saved.open["mscale_all_dim"] = "Megatron-LM up to 0.13 scales the softmax by mscale, and later versions by this";
+    saved.open["mscale_all_dim"] = {"Megatron-LM up to 0.13 scales the softmax by mscale, and later versions by this",
+                                    Json::array_t{member(args, "mscale"), member(args, "mscale_all_dim")}};
   }
-  if (member(args, "original_max_position_embeddings").is_null() && member(args, "max_position_embeddings") != 4096) {
-    saved.open["original_max_position_embeddings"] = fmt::format(
-        "it is not among them. Megatron-LM trains with 4096 from 0.14, and before that with max_position_embeddings "
-        "({})",
-        show(member(args, "max_position_embeddings")));
+  const Json& longest = member(args, "max_position_embeddings");
+  if (member(args, "original_max_position_embeddings").is_null() && longest != 4096) {
+    saved.open["original_max_position_embeddings"] = {
+        fmt::format("it is not among them. Megatron-LM trains with 4096 from 0.14, and before that with "
+                    "max_position_embeddings ({})",
+                    show(longest)),
+        Json::array_t{4096, longest}};
   }
   const Json& spec = member(args, "spec");
   const bool stock_spec =
       !truthy(spec) || show(spec).starts_with("[\"megatron.core.models.") || show(spec) == "[\"local\"]";
   if (!stock_spec || truthy(member(args, "yaml_cfg"))) {
-    saved.open["custom_code"] =
+    saved.open["custom_code"] = {
         "the run built its layers from --spec or --yaml-cfg, which may compute anything; false says that they are "
-        "Megatron's own";
+        "Megatron's own"};
   }
 }
 

@@ -10,9 +10,13 @@ int64_t SavedSettings::parallel_size(const std::string& key) const {
   return truthy(member(values, key)) ? count_of(values, key) : 1;
 }
 
-int64_t SavedSettings::vocabulary_multiple() const {
+bool SavedSettings::pads_to(int64_t vocabulary, int64_t rows) const {
   const std::string key = "make_vocab_size_divisible_by";
-  return (truthy(member(values, key)) ? count_of(values, key) : 128) * parallel_size("tensor_model_parallel_size");
+  const int64_t unit = truthy(member(values, key)) ? count_of(values, key) : 128;
+  const int64_t ranks = parallel_size("tensor_model_parallel_size");
+  const std::array multiples{unit * ranks, unit, ranks};
+  return std::any_of(multiples.begin(), multiples.end(),
+                     [&](int64_t multiple) { return static_cast<int64_t>(round_up(vocabulary, multiple)) == rows; });
 }
 
 void SavedSettings::apply(const std::vector<std::string>& statements) {
@@ -29,6 +33,8 @@ void SavedSettings::apply(const std::vector<std::string>& statements) {
     values[key] = list.is_array() && text.size() < 100'000 && std::count(text.begin(), text.end(), '[') == 1
                       ? list
                       : plain_scalar(text);
+    if (!fits_setting(key, values[key]))
+      throw UsageError(fmt::format("--set {} gives a value of the wrong type", statement));
     open.erase(key);
     if (key == "vocab_size") real_vocabulary = count_of(values, key);
     if (key == "custom_code" && truthy(values[key]))

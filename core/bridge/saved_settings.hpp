@@ -19,15 +19,19 @@ struct SavedSettings {
     return !member(values, "hidden_size").is_null() && !member(values, "num_attention_heads").is_null();
   }
 
-  // The settings that the record does not settle, each with the reason.
-  std::map<std::string, std::string> open;
+  // A setting that the record does not settle. A reference does, if it has a value that the run can have used.
+  struct Open {
+    std::string reason;
+    std::optional<Json::array_t> possible = Json::array_t();  // nothing where any value is
+  };
+  std::map<std::string, Open> open;
 
   std::optional<int64_t> real_vocabulary;  // rows before padding, where that is known
   std::string provider;                    // a Megatron-Bridge class that may add behaviour of its own
   std::string base_model;                  // the Hugging Face model that ms-swift started from
 
   int64_t parallel_size(const std::string& key) const;
-  int64_t vocabulary_multiple() const;
+  bool pads_to(int64_t vocabulary, int64_t rows) const;  // in any of the ways that trainers pad
 
   // Takes the user's `--set KEY=VALUE` statements of what the run really used.
   void apply(const std::vector<std::string>& statements);

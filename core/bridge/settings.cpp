@@ -62,6 +62,8 @@ const std::vector<Rule>& rules() {
       {"activation_func_clamp_value", nullptr, always},
       {"glu_linear_offset", 0, always},
       {"use_mup", false, always},
+      {"mup_embedding_mult", 1, always},
+      {"mup_output_mult", 1, always},
       {"heterogeneous_block_specs", false, always},
       {"experimental_attention_variant", nullptr, always},
       {"mtp_num_layers", 0, always},
@@ -119,6 +121,8 @@ const std::vector<Rule>& rules() {
       {"moe_router_topk_limited_devices", nullptr, moe},
       {"moe_router_topk_scaling_factor", 1, moe},
       {"moe_router_load_balancing_type", nullptr, moe},
+      {"moe_router_force_load_balancing", false, moe},
+      {"moe_router_force_biased", nullptr, moe},
       {"moe_shared_expert_intermediate_size", nullptr, moe},
       {"moe_shared_expert_gate", false, moe},
       {"moe_latent_size", nullptr, moe},
@@ -278,6 +282,15 @@ bool matters(const Json& settings, const std::string& key) {
 
 bool is_model_setting(const std::string& key) {
   return std::any_of(rules().begin(), rules().end(), [&](const Rule& rule) { return rule.key == key; });
+}
+
+bool fits_setting(const std::string& key, const Json& value) {
+  for (const Rule& rule : rules()) {
+    if (rule.key != key) continue;
+    if (rule.fallback.is_boolean()) return value.is_boolean();
+    if (rule.fallback.is_number()) return !value.is_string() && !value.is_boolean();
+  }
+  return true;
 }
 
 bool stacks_layers(const Json& raw_settings) {

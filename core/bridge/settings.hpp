@@ -24,6 +24,7 @@ std::vector<SettingDifference> differences(const Json& first, const Json& second
 // Whether the setting affects the logits of this normalised model.
 bool matters(const Json& settings, const std::string& key);
 bool is_model_setting(const std::string& key);
+bool fits_setting(const std::string& key, const Json& value);  // by its type
 
 // A positive whole number; anything else fails, naming the key.
 int64_t count_of(const Json& settings, const std::string& key);

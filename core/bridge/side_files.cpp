@@ -1,6 +1,7 @@
 #include "core/bridge/side_files.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
@@ -30,12 +31,18 @@ bool is_harmless_link(const Path& folder, const std::string& name) {
   const Path target = fs::canonical(folder / name);
   const bool in_hub_cache =
       target.string().find("/blobs/") != std::string::npos && target.filename().string().size() >= 40;
-  const bool model_file = is_tokenizer_file(name) || starts_with_any(name, {"generation_config", "modeling_",
-                                                                            "configuration_", "README", "LICENSE"});
+  const bool model_file =
+      is_tokenizer_file(name) || starts_with_any(name, {"generation_config", "modeling_", "configuration_", "README",
+                                                        "LICENSE", "NOTICE", "USE_POLICY"});
   return lies_under(target, folder) || in_hub_cache || (model_file && target.filename() == Path(name).filename());
 }
 
 }  // namespace
+
+void SideFile::write(const Path& folder) const {
+  if (!copied_from.empty()) return copy_content(copied_from, folder / name);
+  make ? write_file(folder / name, make()) : write_file(folder / name, content);
+}
 
 bool is_tokenizer_file(const std::string& name) {
   return starts_with_any(name,
@@ -55,18 +62,32 @@ SideFile copy_of(const Path& folder, const std::string& name) {
   return {.name = name, .copied_from = folder / name};
 }
 
+void report_left_behind(const Path& folder, const FileSet& used) {
+  std::set<Path> used_paths;
+  for (uint32_t file = 0; file < used.count(); ++file) used_paths.insert(used.path(file));
+  std::vector<std::string> names;
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with('.') || name.ends_with(".index.json") || name == kTemplateFolder || name == "__pycache__")
+      continue;
+    if ((holds_weights(name) && !used_paths.contains(folder / name)) || fs::is_directory(folder / name))
+      names.push_back(name);
+  }
+  if (!names.empty())
+    log::warning("left behind, as transformers would not load them from {}: {}", folder.string(), list_some(names));
+}
+
 std::vector<SideFile> find_side_files(const Path& folder, bool (*wanted)(const std::string& name)) {
   std::vector<SideFile> files;
   for (const std::string& name : list_folder(folder)) {
     if (name.starts_with('.') || name == kConfigFile || name == kProvenanceFile || holds_weights(name)) continue;
     if (wanted != nullptr && !wanted(name)) continue;
-    if (!fs::is_directory(folder / name)) {
+    if (!fs::exists(folder / name) && !is_tokenizer_file(name)) {
+      log::warning("{} is a link to nothing, and is left out", (folder / name).string());
+    } else if (!fs::is_directory(folder / name)) {
       files.push_back(copy_of(folder, name));
     } else if (name == kTemplateFolder) {
       for (const std::string& each : list_folder(folder / name))
         files.push_back(copy_of(folder, (Path(name) / each).string()));
-    } else if (name != "__pycache__") {
-      log::debug("the folder {} is not part of the model, and is not copied", (folder / name).string());
     }
   }
   return files;

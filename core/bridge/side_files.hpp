@@ -1,9 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
-#include "core/io/file.hpp"
+#include "core/io/file_set.hpp"
 
 namespace mbridge {
 
@@ -13,7 +14,12 @@ struct SideFile {
   std::string content;
   Path copied_from;  // in place of the content, unless empty
 
-  uint64_t size() const { return copied_from.empty() ? content.size() : stamp_of(copied_from).size; }
+  // Or content that is made only when it is written, and its size.
+  std::function<std::string()> make;
+  uint64_t made_size = 0;
+
+  uint64_t size() const { return make ? made_size : copied_from.empty() ? content.size() : stamp_of(copied_from).size; }
+  void write(const Path& folder) const;
 };
 
 constexpr const char* kConfigFile = "config.json";
@@ -22,6 +28,9 @@ constexpr const char* kProvenanceFile = "mbridge.json";
 // What travels with a Hugging Face model: tokenizer, templates, generation config, code, licence and the like.
 // Not its config, its provenance, or weights in any format.
 std::vector<SideFile> find_side_files(const Path& folder, bool (*wanted)(const std::string& name) = nullptr);
+
+// Names the folders, and the weight files that are not among those used, so that none goes missing unnoticed.
+void report_left_behind(const Path& folder, const FileSet& used);
 
 // Refuses a link that would carry some unrelated file of the user's into an output.
 SideFile copy_of(const Path& folder, const std::string& name);

@@ -48,7 +48,7 @@ Output plan_strip(const Checkpoint& checkpoint, const ConversionOptions& options
     writer.add_object(keys, object->length, [from = reader.get(), object] { return from->read_object(*object); });
   }
 
-  Output output{.verb = "strip", .source = reader, .inputs = {checkpoint.folder}};
+  Output output{.verb = "strip", .source = reader, .inputs = protected_paths(checkpoint)};
   std::string index;
   std::tie(output.images, index) = writer.finish();
   std::vector<SideFile>& files = output.side_files;

@@ -1,12 +1,15 @@
 #include "core/bridge/watch.hpp"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <thread>
 
 #include "core/base/interrupt.hpp"
 #include "core/base/log.hpp"
+#include "core/bridge/side_files.hpp"
 #include "core/formats/run_folder.hpp"
+#include "core/formats/torch_dist_reader.hpp"
 
 namespace mbridge {
 namespace fs = std::filesystem;
@@ -47,7 +50,21 @@ class Watch {
  private:
   void consider(const Iteration& iteration) {
     const Path destination = options_.destination / iteration.folder.filename();
-    if (converted_.contains(iteration.folder) || (fs::exists(destination) && !fs::is_empty(destination))) return;
+    const Path marker = iteration.format == Iteration::Format::torch_dist ? iteration.folder / torch_dist::kMarkerFile
+                                                                          : iteration.folder;
+    std::error_code gone;
+    const fs::file_time_type saved_at = fs::last_write_time(marker, gone);
+    if (gone || (handled_.contains(iteration.folder) && handled_[iteration.folder] == saved_at)) return;
+    if (fs::exists(destination) && !fs::is_empty(destination)) {
+      // After a rollback a run saves the same iteration again, with other weights.
+      if (fs::last_write_time(destination / kProvenanceFile, gone) >= saved_at) {
+        handled_[iteration.folder] = saved_at;
+      } else if (failed_.insert_or_assign(iteration.folder, "").second) {
+        log::write(log::Level::error, fmt::format("{} is not an export of {} as it is now. Remove it to get one.",
+                                                  destination.string(), iteration.folder.string()));
+      }
+      return;
+    }
     // Trainers add side files after the marker, and a copy may bring the marker first: wait until nothing moves.
     const std::string now = listing(iteration.folder);
     if (std::exchange(seen_[iteration.folder], now) != now ||
@@ -55,7 +72,7 @@ class Watch {
       return;
     try {
       convert_(*iteration.number, destination);
-      converted_.insert(iteration.folder);
+      handled_[iteration.folder] = saved_at;
       failed_.erase(iteration.folder);
       seen_.erase(iteration.folder);
     } catch (const Interrupted&) {
@@ -77,13 +94,17 @@ class Watch {
   const std::function<void(int64_t, const Path&)>& convert_;
   std::map<Path, std::string> seen_;
   std::map<Path, std::string> failed_;
-  std::set<Path> converted_;  // so that an export that the user has moved away is not made again
+  std::map<Path, fs::file_time_type> handled_;  // so that an export that the user has moved away is not made again
 };
 
 }  // namespace
 
 bool watch_run(const WatchOptions& options, const std::function<void(int64_t, const Path&)>& convert) {
   using namespace std::chrono_literals;
+  if (lies_under(options.run, options.destination) && lies_under(options.destination, options.run)) {
+    throw UsageError("--watch needs a destination other than the run's own folder");
+  }
+  if (is_iteration(options.run)) throw UsageError("--watch needs a run's folder, not one iteration");
   const InterruptScope interruptible;
   Watch watch(options, convert);
   log::info("watching {}{}; stop with Ctrl-C", options.run.string(),

@@ -51,6 +51,24 @@ bool add_files(const Path& folder, const std::string& name, const StoredSource& 
   return true;
 }
 
+using Groups = std::vector<std::vector<size_t>>;  // the tensors of each shard
+
+std::string shard_name(size_t shard, const Groups& groups) {
+  return fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, groups.size());
+}
+
+void write_index(const Source& source, const Groups& groups, uint64_t total,
+                 const std::function<void(std::string_view)>& write) {
+  write(fmt::format("{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{", total));
+  const char* separator = "";
+  for (size_t shard = 0; shard < groups.size(); ++shard) {
+    const std::string name = shard_name(shard, groups);
+    for (const size_t i : groups[shard])
+      write(fmt::format("{}\n    {}: \"{}\"", std::exchange(separator, ","), Json(source.tensor(i).name).dump(), name));
+  }
+  write("\n  }\n}\n");
+}
+
 }  // namespace
 
 HfWeights open_hf_weights(const Path& folder) {
@@ -64,7 +82,7 @@ HfWeights open_hf_weights(const Path& folder) {
 }
 
 HfShards plan_hf_shards(const Source& source, uint64_t max_shard_bytes) {
-  std::vector<std::vector<size_t>> groups;
+  Groups groups;
   uint64_t filled = 0;
   uint64_t total = 0;
   for (size_t i = 0; i < source.tensors().size(); ++i) {
@@ -82,13 +100,15 @@ HfShards plan_hf_shards(const Source& source, uint64_t max_shard_bytes) {
     shards.images.push_back(safetensors::image("model.safetensors", source, std::move(groups[0])));
     return shards;
   }
-  Json index = {{"metadata", {{"total_size", total}}}};
-  for (std::vector<size_t>& group : groups) {
-    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", shards.images.size() + 1, groups.size());
-    for (const size_t i : group) index["weight_map"][source.tensor(i).name] = name;
-    shards.images.push_back(safetensors::image(name, source, std::move(group)));
-  }
-  shards.index = index.dump(2) + "\n";
+  for (size_t shard = 0; shard < groups.size(); ++shard)
+    shards.images.push_back(safetensors::image(shard_name(shard, groups), source, groups[shard]));
+  write_index(source, groups, total, [&](std::string_view text) { shards.index_size += text.size(); });
+  shards.make_index = [&source, groups = std::move(groups), total, size = shards.index_size] {
+    std::string index;
+    index.reserve(size);
+    write_index(source, groups, total, [&](std::string_view text) { index += text; });
+    return index;
+  };
   return shards;
 }
 

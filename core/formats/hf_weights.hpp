@@ -18,7 +18,9 @@ HfWeights open_hf_weights(const Path& folder);
 
 struct HfShards {
   FileImages images;
-  std::string index;  // empty for a single file
+  // Unless there is a single file. With hundreds of thousands of names it is too large to hold while writing.
+  uint64_t index_size = 0;
+  std::function<std::string()> make_index;
 };
 
 constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";

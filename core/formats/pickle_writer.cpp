@@ -56,6 +56,9 @@ Writer& Writer::repeatable(const std::string& encoded) {
                     : op(is_new ? Op::long_binput : Op::long_binget).number(slot, 4);
 }
 
-std::string Writer::finish() { return std::move(op(Op::stop).bytes_); }
+std::string Writer::finish() {
+  op(Op::stop).bytes_.shrink_to_fit();
+  return std::move(bytes_);
+}
 
 }  // namespace mbridge::pickle

@@ -38,11 +38,6 @@ Iteration describe(const Path& folder) {
   return iteration;
 }
 
-bool is_iteration(const Path& path) {
-  return fs::exists(path / torch_dist::kIndexFile) || has_rank_folders(path) || fs::exists(path / "__0_0.distcp") ||
-         fs::exists(path / "common.pt");
-}
-
 std::optional<int64_t> tracked_number(const Path& run) {
   return fs::exists(run / kTrackerFile) ? parse_integer(trim(read_text(run / kTrackerFile, 1024))) : std::nullopt;
 }
@@ -58,6 +53,11 @@ Iteration require_whole(Iteration iteration) {
 }  // namespace
 
 std::string iteration_name(int64_t number) { return fmt::format("iter_{:07}", number); }
+
+bool is_iteration(const Path& path) {
+  return fs::exists(path / torch_dist::kIndexFile) || has_rank_folders(path) || fs::exists(path / "__0_0.distcp") ||
+         fs::exists(path / "common.pt");
+}
 
 bool is_megatron_checkpoint(const Path& path) {
   return fs::is_directory(path) &&

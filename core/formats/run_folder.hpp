@@ -21,6 +21,8 @@ struct Iteration {
 
 std::string iteration_name(int64_t number);
 
+bool is_iteration(const Path& path);
+
 // Whether the path is a run folder or one iteration.
 bool is_megatron_checkpoint(const Path& path);
 

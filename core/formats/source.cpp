@@ -10,14 +10,25 @@ thread_local size_t scratch_in_use = 0;
 
 }  // namespace
 
+size_t Source::slot_of(std::string_view name) const {
+  size_t slot = std::hash<std::string_view>()(name) % by_name_.size();
+  while (by_name_[slot] != 0 && tensors_[by_name_[slot] - 1].name != name) slot = (slot + 1) % by_name_.size();
+  return slot;
+}
+
 std::optional<size_t> Source::find(std::string_view name) const {
-  const auto found = by_name_.find(name);
-  return found == by_name_.end() ? std::nullopt : std::optional(found->second);
+  const uint32_t entry = by_name_[slot_of(name)];
+  return entry == 0 ? std::nullopt : std::optional<size_t>(entry - 1);
 }
 
 size_t Source::add_tensor(TensorInfo info) {
+  info.name.shrink_to_fit();
   tensors_.push_back(std::move(info));
-  by_name_.emplace(tensors_.back().name, tensors_.size() - 1);
+  const bool crowded = 2 * tensors_.size() > by_name_.size();
+  if (crowded) by_name_.assign(2 * by_name_.size(), 0);
+  for (size_t i = crowded ? 0 : tensors_.size() - 1; i < tensors_.size(); ++i) {
+    if (uint32_t& entry = by_name_[slot_of(tensors_[i].name)]; entry == 0) entry = i + 1;
+  }
   return tensors_.size() - 1;
 }
 

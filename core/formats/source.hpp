@@ -41,8 +41,11 @@ class Source {
   void set_dtype(size_t tensor, DType dtype) { tensors_[tensor].dtype = dtype; }
 
  private:
+  size_t slot_of(std::string_view name) const;
+
   std::deque<TensorInfo> tensors_;
-  std::unordered_map<std::string_view, size_t> by_name_;
+  // Open addressing: a tensor's number plus one, or zero. It takes a sixth of the memory of a map of nodes.
+  std::vector<uint32_t> by_name_ = std::vector<uint32_t>(16);
 };
 
 // A box of a source's tensor, stored densely at some position in an output file.

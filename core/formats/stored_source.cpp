@@ -28,16 +28,17 @@ void StoredSource::add_stored(TensorInfo info, std::span<const Chunk> chunks, co
     }
     covered = std::min(covered + element_count(chunk.box.size), elements + 1);
     ids.push_back(chunks_.size());
-    chunks_.push_back(chunk);
+    chunks_.push_back(
+        {dims_.number_of(chunk.box.offset), dims_.number_of(chunk.box.size), chunk.file, chunk.offset, chunk.length});
   }
   if (covered < elements) {
     fail("{} stores only {} of the {} elements of {}. The checkpoint is incomplete.", origin, covered, elements,
          info.name);
   }
-  BoxIndex index(std::move(ids), [&](uint32_t id) { return chunks_[id].box; });
+  BoxIndex index(std::move(ids), [&](uint32_t id) { return chunk_at(id).box; });
   for (const uint32_t id : index.ids()) {
-    index.for_each_near(chunks_[id].box, [&](uint32_t other) {
-      if (other != id && overlaps(chunks_[id].box, chunks_[other].box))
+    index.for_each_near(chunk_at(id).box, [&](uint32_t other) {
+      if (other != id && overlaps(chunk_at(id).box, chunk_at(other).box))
         fail("{} stores parts of {} twice", origin, info.name);
     });
   }
@@ -45,8 +46,13 @@ void StoredSource::add_stored(TensorInfo info, std::span<const Chunk> chunks, co
   indexes_.push_back(std::move(index));
 }
 
+StoredSource::Chunk StoredSource::chunk_at(uint32_t id) const {
+  const Packed& packed = chunks_[id];
+  return {{dims_[packed.box_offset], dims_[packed.box_size]}, packed.file, packed.offset, packed.length};
+}
+
 std::string StoredSource::origin(size_t tensor) const {
-  const std::vector<uint32_t>& ids = indexes_[tensor].ids();
+  const std::span<const uint32_t> ids = indexes_[tensor].ids();
   if (ids.empty()) return "the checkpoint";
   const Path& file = files_.path(chunks_[ids[0]].file);
   return (ids.size() == 1 ? file : file.parent_path()).string();
@@ -54,13 +60,13 @@ std::string StoredSource::origin(size_t tensor) const {
 
 std::vector<Box> StoredSource::chunks_of(size_t tensor) const {
   std::vector<Box> boxes;
-  for (const uint32_t id : indexes_[tensor].ids()) boxes.push_back(chunks_[id].box);
+  for (const uint32_t id : indexes_[tensor].ids()) boxes.push_back(chunk_at(id).box);
   return boxes;
 }
 
 void StoredSource::read(size_t tensor, const Box& box, const Strided& out) const {
   indexes_[tensor].for_each_near(box, [&](uint32_t id) {
-    const Chunk& chunk = chunks_[id];
+    const Chunk chunk = chunk_at(id);
     if (!overlaps(chunk.box, box)) return;
     const Box part = intersection(chunk.box, box);
     read_chunk(tensor, chunk, {difference(part.offset, chunk.box.offset), part.size},

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/base/box_index.hpp"
+#include "core/base/numbering.hpp"
 #include "core/formats/source.hpp"
 #include "core/io/crc.hpp"
 #include "core/io/file_set.hpp"
@@ -66,7 +67,15 @@ class StoredSource : public Source {
   void absorb_rest(uint32_t file, Check& check) const;
   void conclude(uint32_t file, const Check& check) const;
 
-  std::deque<Chunk> chunks_;
+  // A quarter of a Chunk's size, as shapes and offsets recur.
+  struct Packed {
+    uint32_t box_offset, box_size, file;
+    uint64_t offset, length;
+  };
+  Chunk chunk_at(uint32_t id) const;
+
+  Numbering<Dims> dims_;
+  std::deque<Packed> chunks_;
   std::deque<BoxIndex> indexes_;  // by tensor
 
   mutable std::mutex checks_mutex_;

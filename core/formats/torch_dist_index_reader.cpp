@@ -1,5 +1,4 @@
-#include <map>
-
+#include "core/base/numbering.hpp"
 #include "core/formats/torch_archive.hpp"
 #include "core/formats/torch_dist_index.hpp"
 
@@ -11,28 +10,6 @@ using pickle::Value;
 
 // Every form of optimizer state, flattened ranges included, is under these keys.
 bool is_optimizer_state(std::string_view key) { return key.starts_with("optimizer.") || key.starts_with("chained_"); }
-
-// Gives each distinct value a number.
-template <class T>
-class Table {
- public:
-  uint32_t number_of(const T& value) {
-    const auto [entry, is_new] = numbers_.try_emplace(value, values_.size());
-    if (is_new) values_.push_back(&entry->first);
-    return entry->second;
-  }
-
-  const T& operator[](int64_t number) const {
-    if (static_cast<uint64_t>(number) >= values_.size()) fail("a record is of the wrong class");
-    return *values_[number];
-  }
-
-  size_t size() const { return values_.size(); }
-
- private:
-  std::map<T, uint32_t> numbers_;
-  std::vector<const T*> values_;
-};
 
 constexpr uint32_t kNoOffset = UINT32_MAX;
 
@@ -126,9 +103,9 @@ class Reader {
     return result;
   }
 
-  Table<Dims> dims_;
-  Table<std::string> keys_;
-  Table<std::string> files_;
+  Numbering<Dims> dims_;
+  Numbering<std::string> keys_;
+  Numbering<std::string> files_;
   std::deque<Place> places_;
   std::unordered_map<int64_t, uint64_t> located_;  // from key and offset to place
 };

@@ -12,17 +12,17 @@
 namespace mbridge {
 namespace {
 
-constexpr uint64_t kAllBuffers = 64 << 20;
 constexpr uint64_t kLargestBuffer = 8 << 20;
 constexpr uint64_t kSmallestWindow = 512 << 10;
 
 }  // namespace
 
-ImageWriter::ImageWriter(Path folder, const FileImages& images, int threads)
+ImageWriter::ImageWriter(Path folder, const FileImages& images, int threads, uint64_t buffer_bytes)
     : folder_(std::move(folder)), images_(images) {
-  const uint64_t buffer_bytes = round_down(std::min(kAllBuffers / threads, kLargestBuffer), kPage);
-  window_bytes_ = buffer_bytes - 2 * FileImage::kSlack;
-  for (int thread = 0; thread < threads; ++thread) buffers_.emplace_back(buffer_bytes);
+  constexpr uint64_t kSmallestBuffer = kSmallestWindow + 2 * FileImage::kSlack;
+  const uint64_t each = round_down(std::clamp(buffer_bytes / threads, kSmallestBuffer, kLargestBuffer), kPage);
+  window_bytes_ = each - 2 * FileImage::kSlack;
+  for (int thread = 0; thread < threads; ++thread) buffers_.emplace_back(each);
 }
 
 void create_files(const Path& folder, const FileImages& images) {

@@ -15,7 +15,7 @@ void create_files(const Path& folder, const FileImages& images);
 // the device, so several requests are in flight while others are being filled.
 class ImageWriter {
  public:
-  ImageWriter(Path folder, const FileImages& images, int threads);
+  ImageWriter(Path folder, const FileImages& images, int threads, uint64_t buffer_bytes);
 
   // Returns once the spans are on the disk.
   void write(const std::vector<Span>& spans, Progress& progress);

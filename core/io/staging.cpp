@@ -3,6 +3,10 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include <array>
 
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
@@ -13,6 +17,7 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr const char* kLock = "lock";
+constexpr const char* kDiscarded = "discarded";
 constexpr const char* kCommitting = "committing";
 
 Path resolve(const Path& destination) {
@@ -33,6 +38,20 @@ void create_folders(const Path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) throw SystemError(error.value(), "cannot create " + folder.string());
+}
+
+// The output takes the place of a folder that the user may have made private, or shared with a group.
+void copy_access(const Path& from, const Path& to) {
+  struct stat status {};
+  if (stat(from.c_str(), &status) != 0) return;
+  // If the group cannot be kept, its rights must not pass to another.
+  const bool same_group = chown(to.c_str(), -1, status.st_gid) == 0;
+  for (const char* name : {"system.posix_acl_access", "system.posix_acl_default"}) {
+    std::array<char, 65536> acl{};
+    const ssize_t size = getxattr(from.c_str(), name, acl.data(), acl.size());
+    if (size > 0) setxattr(to.c_str(), name, acl.data(), size, 0);
+  }
+  chmod(to.c_str(), (status.st_mode | S_IRWXU) & (same_group ? 07777 : 05707));
 }
 
 }  // namespace
@@ -56,6 +75,12 @@ void Staging::check_destination(bool overwrite, const std::vector<Path>& inputs)
   if (!overwrite)
     fail("{} exists and is not empty. Choose another destination, or pass --overwrite to replace it.", name);
   if (lies_under(fs::current_path(), destination_)) fail("{} holds the current folder, so it is not replaced", name);
+  for (const std::string& entry : list_folder(destination_)) {
+    if (fs::exists(destination_ / entry / "config.json") ||
+        fs::exists(destination_ / entry / "latest_checkpointed_iteration.txt")) {
+      fail("{} holds other models, such as {}, so it is not replaced. Name a folder inside it.", name, entry);
+    }
+  }
 }
 
 uint64_t Staging::free_bytes() const {
@@ -114,6 +139,7 @@ void Staging::claim() {
   // The mark must not outlast the output that it speaks for.
   if (!fs::exists(output())) fs::remove_all(job_);
   create_folders(output());
+  copy_access(destination_, output());
   create_folders(job_ / "finished");
 }
 
@@ -145,6 +171,15 @@ void Staging::record(const std::vector<Span>& spans) const {
   }
 }
 
+void Staging::sweep() {
+  if (!fs::is_directory(fs::symlink_status(root_))) return;
+  for (const std::string& name : list_folder(root_)) {
+    if (name != kLock && name != kDiscarded) return;
+  }
+  lock();
+  discard();
+}
+
 bool Staging::already_committed() const {
   return fs::exists(job_ / kCommitting) && !fs::exists(output()) && fs::exists(destination_);
 }
@@ -167,6 +202,9 @@ void Staging::commit(bool overwrite) {
     throw;
   }
   sync_path(destination_.parent_path());
+  // This can take minutes, and until it is done a rerun must still find that the job was committed.
+  std::error_code ignored;
+  fs::remove_all(replaced, ignored);
   discard();
 }
 
@@ -174,8 +212,8 @@ void Staging::discard() noexcept {
   if (!claimed()) return;
   std::error_code ignored;
   // Renamed first, so that a kill during the removal cannot leave marks without their data.
-  fs::rename(job_, root_ / "discarded", ignored);
-  for (const char* name : {"discarded", "locked", kLock}) fs::remove_all(root_ / name, ignored);
+  fs::rename(job_, root_ / kDiscarded, ignored);
+  for (const char* name : {kDiscarded, "locked", kLock}) fs::remove_all(root_ / name, ignored);
   lock_ = Descriptor();
   fs::remove(root_, ignored);
 }

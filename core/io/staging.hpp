@@ -34,6 +34,9 @@ class Staging {
   std::vector<Span> finished_spans(const FileImages& images) const;
   void record(const std::vector<Span>& spans) const;
 
+  // Finishes a clean-up that a kill cut short. Unfinished work is left alone.
+  void sweep();
+
   // Whether this job was stopped after it had put its output in place.
   bool already_committed() const;
   void commit(bool overwrite);

@@ -1,25 +1,30 @@
 #include "core/parallel/launch.hpp"
 
 #include "core/base/error.hpp"
+#include "core/base/log.hpp"
 #include "core/base/module.hpp"
 #include "core/base/text.hpp"
 
 namespace mbridge {
 namespace {
 
-// Not SLURM_NTASKS, which a batch script also has when it runs one process by itself.
-int64_t launched_ranks() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const auto value = environment(name)) return parse_integer(*value).value_or(1);
+int64_t first_set(std::initializer_list<const char*> variables, int64_t otherwise) {
+  for (const char* name : variables) {
+    if (const auto value = environment(name)) return parse_integer(*value).value_or(otherwise);
   }
-  return 1;
+  return otherwise;
 }
 
 }  // namespace
 
 std::unique_ptr<Team> join_team() {
-  const int64_t ranks = launched_ranks();
-  if (ranks <= 1) return std::make_unique<Team>();
+  // Not SLURM_NTASKS, which a batch script also has when it runs one process by itself.
+  const int64_t ranks = first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
+  if (ranks <= 1 || environment("MBRIDGE_ALONE")) return std::make_unique<Team>();
+  // Said first, since MPI waits without end for ranks that never come.
+  constexpr std::string_view kOtherwise = "If only this one runs mbridge, set MBRIDGE_ALONE=1.";
+  if (first_set({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, 0) == 0)
+    log::info("joining {} ranks. {}", ranks, kOtherwise);
   std::unique_ptr<Team> team;
   try {
     team.reset(load_module<Team*()>("mpi", "mbridge_join_mpi_team")());
@@ -27,7 +32,8 @@ std::unique_ptr<Team> join_team() {
     fail("{} ranks were started, and they need Open MPI to share the job: {}", ranks, error.what());
   }
   if (team->size() != ranks) {
-    fail("{} ranks were started, but Open MPI joins {}. Use its own mpirun, or srun --mpi=pmix.", ranks, team->size());
+    fail("{} ranks were started, but Open MPI joins {}. Use its own mpirun, or srun --mpi=pmix. {}", ranks,
+         team->size(), kOtherwise);
   }
   return team;
 }

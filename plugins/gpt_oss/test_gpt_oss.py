@@ -27,3 +27,8 @@ def test_runs_in_core(hf_model, family_checks):
 
 def test_refuses_a_limit_that_transformers_would_ignore(hf_model, family_checks):
     family_checks.refuses(hf_model("gpt_oss"), "swiglu_limit", swiglu_limit=5.0)
+
+
+def test_has_no_per_expert_layout(hf_model, mbridge, tmp_path):
+    words = ["export", "--megatron-path", hf_model("gpt_oss"), "--hf-path", tmp_path / "out"]
+    mbridge.refuses(*words, "--expert-layout", "per-expert", naming="only one layout")

@@ -8,6 +8,7 @@ MODELS = {
     "yarn": ("qwen3", {"rope_parameters": models.YARN | {"attention_factor": 1.3}, "tie_word_embeddings": True}),
     "moe": ("qwen3_moe", {}),
     "fused": ("qwen3_moe", {"fused": True, "norm_topk_prob": False}),
+    "window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 7, "layer_types": ["full_attention"] * 2}),
     "partly-dense": ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
 }
 

@@ -45,11 +45,7 @@ Model merged_model(Model base, const std::shared_ptr<const Adapter>& adapter, co
 }
 
 void add_inputs(const Adapter& adapter, Output& output) {
-  output.inputs.push_back(adapter.checkpoint.folder);
-  const FileSet& files = adapter.checkpoint.stored->files();
-  for (uint32_t file = 0; file < files.count(); ++file) {
-    if (std::filesystem::is_symlink(files.path(file))) output.inputs.push_back(files.path(file));
-  }
+  for (Path& path : protected_paths(adapter.checkpoint)) output.inputs.push_back(std::move(path));
 }
 
 }  // namespace mbridge

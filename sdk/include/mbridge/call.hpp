@@ -38,12 +38,20 @@ class Setting {
   }
   bool absent() const { return as<Absent>() != nullptr; }
   bool given() const { return !absent() && as<std::nullptr_t>() == nullptr; }
+  bool filled() const {
+    return as<Object>() != nullptr ? as<Object>()->size > 0 : as<List>() != nullptr ? !list().empty() : given();
+  }
   Setting otherwise(Setting fallback) const { return given() ? *this : std::move(fallback).named(name_); }
   Setting if_absent(Setting fallback) const { return absent() ? std::move(fallback).named(name_) : *this; }
 
   double real() const {
     if (!is_number()) wrong("a number");
     return as<double>() != nullptr ? *as<double>() : static_cast<double>(*as<int64_t>());
+  }
+
+  double finite() const {
+    if (!std::isfinite(real())) wrong("a finite number");
+    return real();
   }
 
   // Small enough that products of a few counts cannot overflow.

@@ -23,7 +23,7 @@ class Translation : public Call {
     link(hf_key, megatron_key, [&](const Setting& value) { return value.otherwise(fallback).count(); });
   }
   void link_real(const std::string& hf_key, const std::string& megatron_key, const Setting& fallback = {}) const {
-    link(hf_key, megatron_key, [&](const Setting& value) { return value.otherwise(fallback).real(); });
+    link(hf_key, megatron_key, [&](const Setting& value) { return value.otherwise(fallback).finite(); });
   }
   void link_flag(const std::string& hf_key, const std::string& megatron_key, bool fallback) const {
     link(hf_key, megatron_key, [&](const Setting& value) { return value.otherwise(fallback).flag(); });

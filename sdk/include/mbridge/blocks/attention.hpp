@@ -57,7 +57,8 @@ inline void attention(const Scope& layer, const std::string& hf_norm = "input_la
 using SlidingRule = std::function<bool(int64_t layer)>;
 
 // A window of W tokens is (W - 1, 0) in Megatron. Returns whether Megatron's model has one.
-inline bool translate_window(const Translation& t, const Setting& hf_window, const SlidingRule& slides) {
+inline bool translate_window(const Translation& t, const Setting& hf_window, const SlidingRule& slides,
+                             bool reads_layer_types = true) {
   const int64_t layers = t.megatron("num_layers").count(1, kMaxLayers);
   if (!t.to_megatron()) {
     const bool windowed = t.megatron("window_size").given();
@@ -65,7 +66,7 @@ inline bool translate_window(const Translation& t, const Setting& hf_window, con
     return windowed;
   }
   if (!hf_window.given()) return false;
-  const Setting types = t.hf("layer_types");
+  const Setting types = reads_layer_types ? t.hf("layer_types") : Setting();
   Setting::List pattern;
   for (int64_t i = 0; i < layers; ++i) {
     const std::string type = types.given() ? t.hf("layer_types/" + std::to_string(i)).text()
@@ -94,7 +95,8 @@ inline void write_layer_types(const Translation& t) {
 inline void translate_switched_window(const Translation& t, bool has_first_layer) {
   const Setting window = t.hf("use_sliding_window").flag() ? t.hf("sliding_window").if_absent(4096) : Setting();
   const int64_t first = has_first_layer ? t.hf("max_window_layers").otherwise(28).count(0) : 0;
-  const bool windowed = translate_window(t, window, [&](int64_t layer) { return layer >= first; });
+  const bool windowed = translate_window(
+      t, window, [&](int64_t layer) { return layer >= first; }, has_first_layer);
   if (t.to_megatron()) return;
   t.set_hf("use_sliding_window", windowed);
   if (!has_first_layer) return;

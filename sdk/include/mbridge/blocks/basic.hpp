@@ -79,6 +79,12 @@ inline void translate_basics(const Translation& t) {
   t.link_flag("tie_word_embeddings", "share_embeddings_and_output_weights", false);
   t.link_real("initializer_range", "init_method_std", 0.02);
   t.link_real("attention_dropout", "attention_dropout", 0.0);
+  if (t.to_megatron()) {
+    if (!t.hf("is_causal").if_absent(true).flag())
+      t.refuse("is_causal is false, but Megatron's decoder never looks ahead");
+    if (t.hf("per_layer_config").filled())
+      t.refuse("per_layer_config gives layers settings of their own, and Megatron's share theirs");
+  }
   t.implies("normalization", "RMSNorm");
   t.implies("hidden_dropout", 0.0);
   t.implies("add_bias_linear", false);

@@ -22,6 +22,8 @@ inline void translate_latent_attention(const Translation& t) {
   t.expects("num_key_value_heads", t.megatron("num_attention_heads"));
   t.expects("attention_bias", false);
   t.expects("rope_interleave", true);
+  if (t.hf("rope_interleave").as<std::nullptr_t>() != nullptr)
+    t.refuse("rope_interleave is null, which transformers takes for false");
 }
 
 inline void latent_attention(const Scope& layer) {

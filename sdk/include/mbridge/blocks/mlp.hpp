@@ -7,7 +7,7 @@ namespace mbridge::sdk {
 inline const LoraTargets kGatedMlpTargets{{"linear_fc1", "gate_proj,up_proj"}, {"linear_fc2", "down_proj"}};
 
 inline void translate_swiglu(const Translation& t) {
-  t.expects("hidden_act", "silu");
+  if (t.hf("hidden_act") != "swish") t.expects("hidden_act", "silu");  // two names for one function
   t.implies("gated_linear_unit", true);
   t.implies("activation_func", "torch.nn.functional.silu");
 }

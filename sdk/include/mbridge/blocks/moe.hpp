@@ -44,7 +44,7 @@ inline void translate_sigmoid_router(const Translation& t, double usual_scale, i
   // Megatron normalises exactly when it takes more than one expert.
   const bool normalised = t.megatron("moe_router_topk").otherwise(2).count() > 1;
   if (!t.to_megatron()) return t.set_hf("norm_topk_prob", normalised);
-  if (t.hf("norm_topk_prob").otherwise(true).flag() != normalised) {
+  if (t.hf("norm_topk_prob").if_absent(true).flag() != normalised) {
     t.refuse(std::string("with this num_experts_per_tok, Megatron can only compute norm_topk_prob ") +
              (normalised ? "true" : "false"));
   }

@@ -78,7 +78,8 @@ inline void llama3_scaling(const Translation& t, const std::string& rope) {
   t.link_real(rope + "factor", "rope_scaling_factor");
   t.expects(rope + "low_freq_factor", 1.0);
   t.expects(rope + "high_freq_factor", 4.0);
-  t.expects(rope + "original_max_position_embeddings", 8192);
+  const std::string length = "original_max_position_embeddings";
+  t.expects(t.to_megatron() ? length + "|" + rope + length + "|max_position_embeddings" : rope + length, 8192);
 }
 
 inline void rope_to_hf(const Translation& t, const RopeOptions& options) {
@@ -100,14 +101,12 @@ inline void rope_to_hf(const Translation& t, const RopeOptions& options) {
 
 inline void translate_rope(const Translation& t, const RopeOptions& options = {}) {
   if (!t.to_megatron()) return detail::rope_to_hf(t, options);
-  const auto filled = [&](const std::string& key) {
-    const Setting value = t.hf(key);
-    const auto* object = value.as<Setting::Object>();
-    if (value.given() && object == nullptr) t.refuse(key + " should be an object, but is " + value.show());
-    return object != nullptr && object->size > 0;
-  };
-  const std::string rope = filled("rope_scaling") ? "rope_scaling/" : "rope_parameters/";
-  const bool implied = options.implied_yarn != 0 && !filled("rope_scaling") && !filled("rope_parameters");
+  for (const std::string key : {"rope_scaling", "rope_parameters"}) {
+    if (t.hf(key).filled() && t.hf(key).as<Setting::Object>() == nullptr)
+      t.refuse(key + " should be an object, but is " + t.hf(key).show());
+  }
+  const std::string rope = t.hf("rope_scaling").filled() ? "rope_scaling/" : "rope_parameters/";
+  const bool implied = options.implied_yarn != 0 && !t.hf("rope_scaling").filled() && !t.hf("rope_parameters").filled();
   const std::string type = t.hf(rope + "rope_type|" + rope + "type").otherwise(implied ? "yarn" : "default").text();
   t.link_real(rope + "rope_theta|rope_theta", "rotary_base", options.theta);
   t.expects("partial_rotary_factor|" + rope + "partial_rotary_factor", 1.0);
