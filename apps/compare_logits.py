@@ -52,8 +52,8 @@ def megatron_logits(model: Any, tokens: torch.Tensor, args: argparse.Namespace) 
     return None
 
 
-@torch.no_grad()
 def main() -> int:
+    torch.set_grad_enabled(False)
     args = parse_and_validate_args(add_arguments)
     args.finetune = args.exit_on_missing_checkpoint = True
     initialize_megatron()

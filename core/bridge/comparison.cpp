@@ -67,7 +67,7 @@ Comparison compare_pairs(const Source& first, const Source& second, const std::v
     result.bytes += bytes;
   }
 
-  std::vector<AlignedBuffer> buffers;
+  std::deque<AlignedBuffer> buffers;
   for (int i = 0; i < 2 * options.threads; ++i) buffers.emplace_back(buffer_bytes);
   Progress progress("compare", result.bytes, options.show_progress);
   std::mutex mutex;

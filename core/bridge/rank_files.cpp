@@ -85,7 +85,7 @@ RankFiles open_rank_files(const Path& iteration) {
       const bool in_model = keys.starts_with("model") && keys.find_first_not_of("0123456789", 5) == keys.find('.');
       if (!in_model || keys.find('.') == std::string::npos || keys.find("_extra_state") != std::string::npos)
         return std::nullopt;
-      return folder + "/" + keys;
+      return fmt::format("{}/{}", folder, keys);
     });
   }
   return files;

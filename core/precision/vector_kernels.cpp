@@ -151,11 +151,33 @@ HWY_INLINE void transpose_square(const T* from, T* to, const Transposition& s) {
 #endif
 }
 
+// Every second element of `from`, or of `to`: how alternating rows are parted and joined when nothing is turned.
+template <class T>
+void copy_alternate(const T* from, T* to, int64_t count, bool from_alternates) {
+  int64_t done = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const hn::ScalableTag<T> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  for (; from_alternates && done + lanes < count; done += lanes) {
+    hn::StoreU(hn::ConcatEven(d, hn::LoadU(d, from + 2 * done + lanes), hn::LoadU(d, from + 2 * done)), d, to + done);
+  }
+#endif
+  for (; from_alternates && done < count; ++done) to[done] = from[2 * done];
+    // The elements in between may be another thread's, so these stores stay narrow.
+#pragma GCC unroll 8
+  for (; done < count; ++done) to[2 * done] = from[done];
+}
+
 template <class T>
 void transpose_as(const std::byte* from_bytes, std::byte* to_bytes, const Transposition s) {
   constexpr int64_t kSide = 16 / sizeof(T);
   const auto* from = reinterpret_cast<const T*>(from_bytes);
   auto* to = reinterpret_cast<T*>(to_bytes);
+  if (s.from_row * s.to_row == 2) {
+    for (int64_t c = 0; c < s.columns; ++c)
+      copy_alternate(from + c * s.from_column, to + c * s.to_column, s.rows, s.from_row == 2);
+    return;
+  }
   const bool loadable = s.from_column == 1 || s.from_column == 2;
   const int64_t columns = loadable ? (s.columns - (s.from_column - 1)) / kSide * kSide : 0;
   const int64_t rows = s.rows / kSide * kSide;

@@ -70,9 +70,7 @@ void MergedSource::read_unmerged(size_t parameter, int64_t expert, const Box& bo
 
 void MergedSource::read_matrix(size_t parameter, int64_t expert, const Box& box, const Strided& out) const {
   const auto place_of = [&](const Box& part) { return out.from(difference(part.offset, box.offset)); };
-  const TileVisit deliver = [&](const Tile& tile) {
-    copy_box(tile.box.size, as_strided(tile.data, {tile.stride, 1}), place_of(tile.box));
-  };
+  const TileVisit deliver = [&](const Tile& tile) { copy_box(tile.box.size, tile.elements(), place_of(tile.box)); };
   int64_t row = box.offset[0];
   const auto rows_until = [&](int64_t end) {
     const Box part{{row, box.offset[1]}, {end - row, box.size[1]}};
@@ -84,44 +82,52 @@ void MergedSource::read_matrix(size_t parameter, int64_t expert, const Box& box,
     const Box part = rows_until(end);
     read_unmerged(parameter, expert, part, place_of(part));
   };
+  // A weight that is stored and wanted transposed is summed that way, and never turned.
+  const bool flipped = stored_transposed_[parameter] && out.strides[0] < out.strides[1];
   const int64_t end = row + box.size[0];
   for (const Update& update : adapter_->updates_within(parameter, expert, row, box.size[0])) {
     pass_until(update.row);
     const Box part = rows_until(std::min(end, update.end()));
     adapter_->is_dora ? read_dora(parameter, update, part, deliver)
-                      : for_each_tile_of_sum(parameter, update, part, deliver);
+                      : for_each_tile_of_sum(parameter, update, part, deliver, flipped);
   }
   pass_until(end);
 }
 
 // Columns are cut into panels at fixed places, so that all threads can share each panel of the right factor.
-void MergedSource::for_each_tile_of_sum(size_t parameter, const Update& update, const Box& box,
-                                        const TileVisit& visit) const {
+void MergedSource::for_each_tile_of_sum(size_t parameter, const Update& update, const Box& wanted,
+                                        const TileVisit& visit, bool flipped) const {
+  // Below, boxes count from the update's first row, and a flipped product is the transposed one.
+  const auto turned = [&](const Box& b) {
+    return flipped ? Box{{b.offset[1], b.offset[0]}, {b.size[1], b.size[0]}} : b;
+  };
+  const Box box = turned({difference(wanted.offset, {update.row, 0}), wanted.size});
   const FactorReader& factors = *adapter_->factors;
-  const int64_t columns = base_.tensor(parameter).shape.back();
+  const int64_t columns = flipped ? update.rows : base_.tensor(parameter).shape.back();
   const int64_t rank = update.rank;
   const int64_t panel_width = std::clamp(kPanelFloats / rank, kRowPadding, kWidestPanel);
   const Scratch scratch;
   for_each_cell(box, 1, 0, panel_width, [&](const Box& strip, int64_t panel_start) {
     const int64_t width = std::min(panel_width, columns - panel_start);
-    const Factor right = update.right.from(0, panel_start);
+    const Factor right = (flipped ? update.left : update.right).from(0, panel_start);
     const BlockCache::Block panel =
         panels_.get({right.tensor, right.layer, right.expert, right.first_rank, right.first, rank},
                     rank * padded(width), [&](float* values) {
                       factors.read(right, rank, width, {values, padded(width), 1});
                     });
     // A tile should be a few long runs of the stored weight.
-    const bool tall = stored_transposed_[parameter];
+    const bool tall = stored_transposed_[parameter] && !flipped;
     const int64_t tile_columns = tall ? kTallTileColumns : strip.size[1];
     const int64_t stride = padded(tile_columns);
     const int64_t tile_rows = std::max<int64_t>((tall ? 2 : 1) * kTileFloats / stride / 4, 1) * 4;
-    const Factor left = update.left.from(0, strip.offset[0] - update.row);
+    const Factor left = (flipped ? update.right : update.left).from(0, strip.offset[0]);
     factors.scan(left, rank, strip.size[0], [&](const float* left_rows, int64_t first, int64_t count) {
       const Box part{{strip.offset[0] + first, strip.offset[1]}, {count, strip.size[1]}};
       for_each_cell(part, 1, part.offset[1], tile_columns, [&](const Box& columns_of_tile, int64_t column) {
         for_each_cell(columns_of_tile, 0, part.offset[0], tile_rows, [&](const Box& cell, int64_t row) {
-          const Tile tile{cell, reinterpret_cast<float*>(scratch.data()), stride};
-          read_unmerged(parameter, update.expert, cell, as_strided(tile.data, {stride, 1}));
+          Tile tile{turned(cell), reinterpret_cast<float*>(scratch.data()), stride, flipped};
+          tile.box.offset[0] += update.row;
+          read_unmerged(parameter, update.expert, tile.box, tile.elements());
           add_product({tile.data, stride, left_rows + (row - part.offset[0]) * rank,
                        panel.get() + (column - panel_start), padded(width), cell.size[0], cell.size[1], rank,
                        static_cast<float>(update.scale)});

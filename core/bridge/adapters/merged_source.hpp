@@ -20,17 +20,21 @@ class MergedSource final : public Source {
   void unmerged_row_norms(size_t parameter, int64_t row, int64_t rows, float* out) const;
 
  private:
-  // A part of one matrix in fp32, at data[row * stride + column].
+  // A part of one matrix in fp32, at data[row * stride + column], or with those two swapped if it is flipped.
   struct Tile {
     Box box;
     float* data;
     int64_t stride;
+    bool flipped;
+
+    Strided elements() const { return as_strided(data, flipped ? Dims{1, stride} : Dims{stride, 1}); }
   };
   using TileVisit = std::function<void(const Tile&)>;
 
   void read_matrix(size_t parameter, int64_t expert, const Box& box, const Strided& out) const;
   void read_unmerged(size_t parameter, int64_t expert, const Box& box, const Strided& out) const;
-  void for_each_tile_of_sum(size_t parameter, const Update& update, const Box& box, const TileVisit& visit) const;
+  void for_each_tile_of_sum(size_t parameter, const Update& update, const Box& box, const TileVisit& visit,
+                            bool flipped = false) const;
   std::vector<double> norms(size_t parameter, const Update& update, const Box& box, bool of_columns) const;
   BlockCache::Block dora_gains(size_t parameter, const Update& update, const Box& box, bool of_columns) const;
   void read_dora(size_t parameter, const Update& update, const Box& box, const TileVisit& visit) const;
