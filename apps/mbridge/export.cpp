@@ -1,6 +1,7 @@
 #include "apps/mbridge/merge_lora.hpp"
 #include "core/base/log.hpp"
 #include "core/bridge/watch.hpp"
+#include "core/formats/run_folder.hpp"
 
 namespace mbridge::app {
 namespace {
@@ -79,8 +80,15 @@ class Export {
                                    !flags_.adapter_flags.other_base &&
                                    !std::filesystem::exists(*recorded / kConfigFile);
     ModelOptions options = model_options_;
-    if (!flags_.reference.empty() && !began_in_megatron) return open_base(flags_.reference, flags_, options, registry_);
+    if (!flags_.reference.empty() && (!began_in_megatron || is_iteration(flags_.reference)))
+      return open_base(flags_.reference, flags_, options, registry_);
     if (!recorded) fail("the base of {} is not at hand. Name it with --hf-model.", adapter.name);
+    if (began_in_megatron && !is_iteration(*recorded) && list_iterations(*recorded).size() > 1) {
+      fail(
+          "{} began from {}, but does not say from which of its iterations. Name that iteration's folder with "
+          "--hf-model.",
+          adapter.name, recorded->string());
+    }
     log::info("merging into {}, which the adapter names as its base", recorded->string());
     if (!flags_.reference.empty()) options.reference = open_reference();
     return open_base(recorded->string(), flags_, options, registry_);

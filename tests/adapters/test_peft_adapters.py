@@ -144,8 +144,9 @@ def test_fused_experts_as_peft_stores_them_from_0_19(mbridge, hf_model, tmp_path
     hf_files.assert_same_logits(hf_files.logits(run("merge-lora", adapter)), expected)
     hf_files.assert_same_bits(run("export", run("import", adapter)), adapter)
     if width == 48:
-        peft_files.edit_config(adapter, peft_version="0.18.2.dev0")
-        run.refuses("merge-lora", adapter, naming=["square", "peft_version"])
+        square = {key: t for key, t in weights.items() if "base_layer" not in key}
+        alone = peft_files.write(tmp_path / "square", square, target_parameters=EXPERTS[1:], peft_version="0.18.2.dev0")
+        run.refuses("merge-lora", alone, naming=["square", "peft_version"])
 
 
 def test_the_first_pattern_in_the_file_wins(mbridge, hf_model, tmp_path):

@@ -113,7 +113,7 @@ std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& 
   adapter->base = adapter->base_is_tied ? untied(base) : base;
   adapter->updates.resize(adapter->base.description.parameters().size());
   adapter->factors = std::make_shared<FactorReader>(adapter->checkpoint.stored);
-  FullTensors full = adapter->checkpoint.is_megatron ? read_megatron(*adapter, options) : read_peft(*adapter);
+  FullTensors full = adapter->checkpoint.is_megatron ? read_megatron(*adapter, options) : read_peft(*adapter, options);
   sort_updates(*adapter);
   add_replacements(*adapter, std::move(full.replacements), full.keeps_tie);
   require_own_base(*adapter, base, full.copies, options);

@@ -86,7 +86,7 @@ struct FullTensors {
   std::vector<std::pair<size_t, size_t>> copies;  // a parameter, and a stored tensor that must equal it
   bool keeps_tie = false;                         // a new embedding of a tied model is its head too
 };
-FullTensors read_peft(Adapter& adapter);
+FullTensors read_peft(Adapter& adapter, const AdapterOptions& options);
 FullTensors read_megatron(Adapter& adapter, const AdapterOptions& options);
 
 }  // namespace mbridge

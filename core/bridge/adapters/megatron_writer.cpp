@@ -141,8 +141,11 @@ class MegatronWriter {
         traits.sections = description_.traits[module.parameter].sections;
       if (swift())
         written_.modules.push_back({module_of(stem + suffix), matrix.has_experts ? matrix.experts : 0, false});
-      const TensorInfo tensor{stem + suffix, matrix.has_experts ? shape.with_leading(matrix.experts) : shape, dtype};
-      return Factor{add_tensor(tensor, traits, axes == Axes::vector ? idle_magnitudes(module) : nullptr), axes};
+      // A rounded norm would rescale a row that the adapter never touched.
+      const AssembledSource::Read idle = axes == Axes::vector ? idle_magnitudes(module) : nullptr;
+      const TensorInfo tensor{stem + suffix, matrix.has_experts ? shape.with_leading(matrix.experts) : shape,
+                              idle ? DType::f32 : dtype};
+      return Factor{add_tensor(tensor, traits, idle), axes};
     };
     AssembledSource::Places places{add(pair.left, {pair.rows, rank_}, Axes::rank_last),
                                    add(pair.right, {rank_, matrix.columns}, Axes::rank_first)};

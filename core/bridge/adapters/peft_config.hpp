@@ -37,6 +37,11 @@ class PeftConfig {
 
   bool targets_parameter(const std::string& name) const { return lists("target_parameters", name); }
 
+  // With ensure_weight_tying, one end of a tied model may stand for both.
+  bool saves_in_full(const std::string& module) const {
+    return lists("modules_to_save", module) && !truthy((*this)["ensure_weight_tying"]);
+  }
+
   // Whether a list of targets, with nothing to narrow it, asks for the module.
   bool surely_targets(const std::string& module) const;
 

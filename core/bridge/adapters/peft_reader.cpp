@@ -59,8 +59,9 @@ size_t count_misfits(const Source& stored, const Projections& names, const PeftC
 
 class PeftReader {
  public:
-  explicit PeftReader(Adapter& adapter)
+  PeftReader(Adapter& adapter, bool other_base)
       : adapter_(adapter),
+        other_base_(other_base),
         stored_(*adapter.checkpoint.stored),
         config_(adapter.checkpoint.folder),
         // Keys follow the model as it was loaded, whose names and expert layout may not be those of its files.
@@ -75,6 +76,7 @@ class PeftReader {
     adapter_.is_dora = truthy(config_["use_dora"]);
     adapter_.dropout = config_["lora_dropout"].is_number() ? config_["lora_dropout"].get<double>() : 0;
     adapter_.peft_layout = {names_.description().forms, config_.swaps_expert_factors().value_or(false)};
+    find_orientation();
     for (size_t i = 0; i < stored_.tensors().size(); ++i) {
       const std::string& key = stored_.tensor(i).name;
       if (const std::optional<Stem> stem = stem_of(key)) {
@@ -94,7 +96,7 @@ class PeftReader {
       piece.views[kHf].tensor = number->second;
       full_.replacements.pieces.push_back(piece);
     }
-    full_.keeps_tie = truthy(config_["ensure_weight_tying"]);
+    full_.keeps_tie |= truthy(config_["ensure_weight_tying"]);
     return std::move(full_);
   }
 
@@ -104,13 +106,23 @@ class PeftReader {
     return Factor{static_cast<uint32_t>(*stored_.find(key)), axes};
   }
 
+  // One writer made the file, so fused experts that are not square show the orientation of all.
+  void find_orientation() {
+    for (const TensorInfo& a : stored_.tensors()) {
+      const std::optional<Stem> stem = stem_of(a.name);
+      const std::optional<size_t> tensor = stem ? adapted_tensor(*stem, names_, config_) : std::nullopt;
+      if (!tensor || names_.tensor(*tensor).shape.rank() != 3 || a.shape.rank() != 2) continue;
+      const Dims& shape = names_.tensor(*tensor).shape;
+      if (shape[1] == shape[2]) continue;
+      swapped_by_shape_ = a.shape[1] == shape[1];
+      return;
+    }
+  }
+
   // Whether the stored A of fused experts runs along their outputs.
-  bool is_swapped(const std::string& a_key, const Band& band, int64_t inputs) {
+  bool is_swapped(const std::string& a_key, const Band& band) {
     if (band.transposed) return false;
-    const Dims& shape = stored_.tensor(*stored_.find(a_key)).shape;
-    const std::optional<bool> swapped = names_.outputs(band) != inputs
-                                            ? shape.rank() == 2 && shape[1] == names_.outputs(band)
-                                            : config_.swaps_expert_factors();
+    const std::optional<bool> swapped = swapped_by_shape_ ? swapped_by_shape_ : config_.swaps_expert_factors();
     if (!swapped) {
       fail(
           "{} adapts square experts, whose factors PEFT 0.18 and 0.19 store the other way round, and the peft_version "
@@ -141,7 +153,7 @@ class PeftReader {
 
     const PeftSuffixes& suffixes = stem.is_embedding ? kEmbeddingSuffixes : kLinearSuffixes;
     const std::string a_key = stem.key + std::string(suffixes.a);
-    const bool swapped = stem.is_embedding || (fused && is_swapped(a_key, bands[0], matrix.columns));
+    const bool swapped = stem.is_embedding || (fused && is_swapped(a_key, bands[0]));
     const auto a = expect(a_key, {experts * rank, swapped ? outputs : matrix.columns}, Axes::rank_first);
     auto b = expect(stem.key + std::string(suffixes.b), {swapped ? matrix.columns : outputs, rank * experts},
                     Axes::rank_last);
@@ -165,12 +177,12 @@ class PeftReader {
   void add_full_tensor(size_t index, size_t tensor) {
     const TensorInfo& stored = stored_.tensor(index);
     if (!audit_.expect(stored.name, names_.tensor(tensor).shape)) return;
-    // PEFT saves an adapted embedding or head as it found it.
+    // PEFT saves an adapted embedding or head as it found it, and loads that over any other base's.
     const std::vector<Band> bands = names_.of_tensor(tensor);
     if (stored.name.find(kBaseLayer) != std::string::npos && !bands.empty() &&
         names_.description().traits[bands[0].parameter].has(MB_VOCABULARY)) {
-      full_.copies.emplace_back(bands[0].parameter, index);
-      return;
+      if (!other_base_) return void(full_.copies.emplace_back(bands[0].parameter, index));
+      full_.keeps_tie = true;
     }
     seen_[tensor] = true;
     if (!replacing_.emplace(tensor, full_.replacements.tensors[kStored].size()).second)
@@ -190,12 +202,15 @@ class PeftReader {
     }
     for (const Band& band : others) {
       const std::string module = module_of(names_.tensor(band.tensor).name);
+      if (config_.saves_in_full(module)) audit_.missing(names_.tensor(band.tensor).name);
       if (adapted.contains(family(band)) && config_.surely_targets(module))
         audit_.missing(module + std::string(kLinearSuffixes.a));
     }
   }
 
   Adapter& adapter_;
+  bool other_base_;
+  std::optional<bool> swapped_by_shape_;
   const Source& stored_;
   PeftConfig config_;
   Projections names_;
@@ -207,6 +222,8 @@ class PeftReader {
 
 }  // namespace
 
-FullTensors read_peft(Adapter& adapter) { return PeftReader(adapter).read(); }
+FullTensors read_peft(Adapter& adapter, const AdapterOptions& options) {
+  return PeftReader(adapter, options.other_base).read();
+}
 
 }  // namespace mbridge

@@ -57,6 +57,8 @@ std::vector<Use> uses_of(const Description& description) {
 }
 
 // Whether the loaders of a format can take a tensor. Only FP8 has short blocks.
+constexpr const char* kLoadedPrefixForm = "model_prefix";
+
 bool suits(const OutputFormat& format, const TensorInfo& tensor, const Use& use) {
   const int64_t inputs = tensor.shape[tensor.shape.rank() - (use.transposed ? 2 : 1)];
   const BlockScheme& scheme = format.encoding.scheme;
@@ -116,6 +118,11 @@ QuantisedModel encode_anew(const Model& model, const std::shared_ptr<const Sourc
   const OutputFormat format = output_format(options.quantise, has_transposed_weights(model.description));
   const std::vector<bool> selected = select(format, *values, uses);
   const auto tensors = std::make_shared<EncodedSource>(values, nullptr, tall, options.output.threads);
+  // Loaders match the list against the modules of the loaded model, whose prefix may not be that of the files.
+  Forms forms = model.description.forms;
+  const bool renamed = forms.contains(kLoadedPrefixForm) && !std::exchange(forms[kLoadedPrefixForm], true);
+  const Description loaded =
+      renamed ? model.architecture->describe(model.settings, form_chooser({}, nullptr, forms)) : Description();
   std::set<std::string> plain_modules{kHeadModule};
   for (size_t i = 0; i < uses.size(); ++i) {
     const TensorInfo& tensor = values->tensor(i);
@@ -125,9 +132,11 @@ QuantisedModel encode_anew(const Model& model, const std::shared_ptr<const Sourc
     }
     tensors->add_plain(i);
     if (!uses[i].quantisable && !(tensor.shape.rank() == 2 && tensor.name.ends_with(".weight"))) continue;
-    plain_modules.insert(parent_of(tensor.name));
-    // transformers fuses the modules of single experts, "experts.N.name", into their grandparent.
-    if (uses[i].expert && tensor.shape.rank() == 2) plain_modules.insert(parent_of(parent_of(parent_of(tensor.name))));
+    for (const std::string& name : {tensor.name, renamed ? loaded.hf_tensors().at(i).name : tensor.name}) {
+      plain_modules.insert(parent_of(name));
+      // transformers fuses the modules of single experts, "experts.N.name", into their grandparent.
+      if (uses[i].expert && tensor.shape.rank() == 2) plain_modules.insert(parent_of(parent_of(parent_of(name))));
+    }
   }
   warn_of_loader_faults(format, *values, uses, selected);
   return {tensors, {{kConfigKey, format.config({plain_modules.begin(), plain_modules.end()})}}};
@@ -168,11 +177,16 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
 
   const std::vector<Use> uses = uses_of(model.description);
   const auto tensors = std::make_shared<EncodedSource>(values, checkpoint.stored, tall, options.output.threads);
+  bool has_new_head = false;
   for (size_t i = 0; i < uses.size(); ++i) {
     const TensorInfo& tensor = values->tensor(i);
     const std::optional<size_t> found = original->find(tensor.name);
     const Packing* packing = found ? original->packing(*found) : nullptr;
-    if (!found || (packing != nullptr && packing->shape != packing->encoding.matrix_shape(tensor.shape))) {
+    // A merge may have untied the model.
+    const bool is_new_head = !found && parent_of(tensor.name) == kHeadModule;
+    has_new_head |= is_new_head;
+    if ((!found && !is_new_head) ||
+        (packing != nullptr && packing->shape != packing->encoding.matrix_shape(tensor.shape))) {
       fail("{} has no {} of shape {}, so its format cannot be restored. Is it another model, or another expert layout?",
            checkpoint.name, tensor.name, to_string(tensor.shape));
     }
@@ -185,6 +199,11 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
   const Json config = parse_json_object(read_text(path), path.string());
   for (const char* key : {kConfigKey, "dtype", "torch_dtype"}) {
     if (config.contains(key) && (key == kConfigKey || !options.dtype)) result.config_entries[key] = config[key];
+  }
+  for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
+    const Json& skipped = member(member(config, kConfigKey), key);
+    if (has_new_head && skipped.is_array() && std::count(skipped.begin(), skipped.end(), kHeadModule) == 0)
+      result.config_entries[kConfigKey][key].push_back(kHeadModule);
   }
   if (const Path file = checkpoint.hf_folder / kModelOptFile; std::filesystem::exists(file))
     result.side_files.push_back({kModelOptFile, read_text(file)});
@@ -219,6 +238,12 @@ std::optional<Model> unfused_for_format(const Model& model, const ConversionOpti
 
 QuantisedModel quantise(const Model& model, const std::shared_ptr<const Source>& values,
                         const ConversionOptions& options) {
+  if (model.decoded ? options.recorded.contains("adapter") : options.quantise == kSourceFormat) {
+    log::warning(
+        "the original weights lie exactly on codes, so any change to them that is under half a code's step is rounded "
+        "away. "
+        "To keep a small fine-tune whole, leave out --quantize.");
+  }
   const bool tall = !model.checkpoint.is_megatron && !model.decoded;
   return (options.quantise == kSourceFormat ? restore : encode_anew)(model, values, tall, options);
 }
