@@ -127,14 +127,16 @@ def shards(work: Path, runs: int) -> None:
 
 
 def large(work: Path, _runs: int) -> None:
-    heading("GB", "Import, GB/s", "Peak MiB", "Export, GB/s", "Peak MiB")
+    heading("GB", "`cp`, GB/s", "Import, GB/s", "Export, GB/s", "Peak MiB")
     for layers in (2, 24):
         hf = synthetic.write_model(work / "hf", synthetic.MOE | {"num_hidden_layers": layers})
         gigabytes = size(hf) / 1e9
-        import_seconds, import_peak = timed(importing(hf, work / "run"), hf, cold=True)
+        results = [timed(copy_command(hf, work / "out"), hf, cold=True)]
+        shutil.rmtree(work / "out")
+        results.append(timed(importing(hf, work / "run"), hf, cold=True))
         shutil.rmtree(hf)
-        export_seconds, export_peak = timed(exporting(work / "run", work / "out"), work / "run", cold=True)
-        row(gigabytes, gigabytes / import_seconds, import_peak, gigabytes / export_seconds, export_peak)
+        results.append(timed(exporting(work / "run", work / "out"), work / "run", cold=True))
+        row(gigabytes, *(gigabytes / seconds for seconds, _ in results), max(peak for _, peak in results))
         for folder in ("run", "out"):
             shutil.rmtree(work / folder)
 
