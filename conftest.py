@@ -56,11 +56,15 @@ def hf_model(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def megatron():
-    """Real Megatron-Core and Megatron-LM on the CPU."""
+def megatron_installed():
     if importlib.util.find_spec("megatron") is None:
         assert not os.environ.get("CI"), "CI must run the tests that need Megatron-Core"
         pytest.skip("Megatron-Core is not installed; it needs Python 3.12")
+
+
+@pytest.fixture(scope="session")
+def megatron(megatron_installed):
+    """Real Megatron-Core and Megatron-LM on the CPU."""
     from real_megatron import RealMegatron
 
     server = RealMegatron()

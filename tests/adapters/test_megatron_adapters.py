@@ -1,8 +1,6 @@
 """Adapters go into real Megatron-Bridge and come out of it with the same logits, on one rank and on several."""
 
-import importlib.util
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -37,10 +35,7 @@ class RealBridge(RealMegatron):
 
 
 @pytest.fixture(scope="module")
-def bridge():
-    if importlib.util.find_spec("megatron") is None:
-        assert not os.environ.get("CI"), "CI must run the tests that need Megatron-Bridge"
-        pytest.skip("Megatron-Bridge is not installed; it needs Python 3.12")
+def bridge(megatron_installed):
     server = RealBridge()
     yield server
     server.close()
