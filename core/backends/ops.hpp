@@ -63,6 +63,26 @@ struct LinearBackward {
   bool accumulate = false;        // add to dx
 };
 
+// DoRA: y [T, out] = x * scale * magnitude * inverse_rms + bias, by column. magnitude and inverse_rms are fp32 [out].
+// With expert_offsets, they and the bias are [E, out], and the rows are shared out as in Linear.
+struct Rescale {
+  Tensor x, magnitude, inverse_rms, bias, expert_offsets, y;
+  float scale = 1;
+};
+// As in PEFT, inverse_rms counts as a constant.
+struct RescaleBackward {
+  Rescale forward;
+  Tensor dy, dx, dmagnitude, dbias;
+};
+
+// y [T, D] = x / (1 - probability), or 0 where rounding_noise(seed, false, t * D + column) is below the probability.
+// y may be x. The backward pass is the same op.
+struct Dropout {
+  Tensor x, y;
+  float probability = 0;
+  uint64_t seed = 0;
+};
+
 enum class Scaling {
   delayed,     // one scale, from earlier steps
   current,     // one scale, from this tensor
