@@ -75,7 +75,8 @@ int selftest(const Flags& flags) {
 void add_selftest(Command& program) {
   const auto flags = std::make_shared<Flags>();
   program.add("selftest", "Check every kernel on this machine against its reference")
-      .choice("--device", flags->device, {"auto", "cuda", "cpu", "reference"}, "Default: the GPU if there is one")
+      .choice("--device", flags->device, {"auto", "cuda", "cpu", "emulator", "reference"},
+              "Default: the GPU if there is one")
       .option("--only", flags->only, "Run the cases that contain this text")
       .option("--except", flags->except, "Leave out the cases that contain this text")
       .option("--case", flags->cases, "Run this case in place of the standard ones; may be repeated")

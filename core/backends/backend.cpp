@@ -8,13 +8,13 @@
 namespace mbridge {
 namespace {
 
-std::unique_ptr<Backend> open_named(const std::string& device, int index) {
+std::unique_ptr<Backend> open_named(const std::string& device, int index, int threads) {
   const auto load = [&](const std::string& module) {
-    return std::unique_ptr<Backend>(load_module<OpenBackend>(module, "mbridge_open_backend")(index));
+    return std::unique_ptr<Backend>(load_module<OpenBackend>(module, "mbridge_open_backend")(index, threads));
   };
   if (device == "reference") return reference::make_backend();
-  if (device == "cpu") return load("cuda_emulator");
-  if (device != "cuda") fail("unknown device '{}': expected auto, cuda, cpu or reference", device);
+  if (device == "cpu" || device == "emulator") return load("cuda_emulator");
+  if (device != "cuda") fail("unknown device '{}': expected auto, cuda, cpu, emulator or reference", device);
   try {
     return load("cuda");
   } catch (const Error& error) {
@@ -25,17 +25,17 @@ std::unique_ptr<Backend> open_named(const std::string& device, int index) {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_backend(const std::string& device, int index) {
+std::unique_ptr<Backend> open_backend(const std::string& device, int index, int threads) {
   std::unique_ptr<Backend> backend;
   std::string reason = "as asked";
   if (device != "auto") {
-    backend = open_named(device, index);
+    backend = open_named(device, index, threads);
   } else {
     try {
-      backend = open_named("cuda", index);
+      backend = open_named("cuda", index, threads);
       reason = "since there is a GPU";
     } catch (const Error& error) {
-      backend = open_named("cpu", index);
+      backend = open_named("cpu", index, threads);
       reason = fmt::format("since {}", error.what());
     }
   }

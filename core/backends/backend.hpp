@@ -57,6 +57,10 @@ class Backend {
 
   virtual std::string description() const = 0;
   virtual size_t free_bytes() const = 0;
+  virtual bool is_host() const { return false; }  // the caller may read and write device memory directly
+
+  // Operations a second in matrix products of this dtype, or 0 if unknown. It may take milliseconds to measure.
+  virtual double peak_flops(DType /*dtype*/) { return 0; }
 
   virtual Buffer allocate(size_t bytes, Memory memory) = 0;
   virtual std::unique_ptr<Stream> make_stream() = 0;  // it must not outlive the back end
@@ -67,10 +71,11 @@ class Backend {
   virtual OpPlan prepare(const ops::Op& op) = 0;
 };
 
-// `device` is "cuda", "cpu", "reference", or "auto" for the GPU if there is one. Logs what was chosen and why.
-std::unique_ptr<Backend> open_backend(const std::string& device, int index = 0);
+// `device` is "cuda", "cpu", "emulator", "reference", or "auto" for the GPU if there is one. Logs what was chosen and
+// why. `threads` is for the CPU: 0 takes every core that the process may use.
+std::unique_ptr<Backend> open_backend(const std::string& device, int index = 0, int threads = 0);
 
 // What a back end's module exports as mbridge_open_backend.
-using OpenBackend = Backend*(int index);
+using OpenBackend = Backend*(int index, int threads);
 
 }  // namespace mbridge

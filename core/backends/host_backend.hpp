@@ -8,6 +8,7 @@ namespace mbridge {
 class HostBackend : public Backend {
  public:
   size_t free_bytes() const override;
+  bool is_host() const override { return true; }
   Buffer allocate(size_t bytes, Memory memory) override;
   std::unique_ptr<Stream> make_stream() override;
   std::unique_ptr<Event> make_event() override;

@@ -317,12 +317,12 @@ struct AdamW {
   int64_t step = 1;
 };
 
-using Op =
-    std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Quantize, UpdateScales,
-                 QuantizedProduct, Microscale, MicroscaledProduct, RmsNorm, RmsNormBackward, Rope, Activation,
-                 ActivationBackward, Attention, AttentionBackward, Route, RouteBackward, PlanDispatch, Dispatch,
-                 Combine, CombineBackward, CausalConvolution, CausalConvolutionBackward, Scan, ScanBackward,
-                 CrossEntropy, LinearCrossEntropy, SumSquares, SplitMaster, JoinMaster, AdamW>;
+using Op = std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Rescale,
+                        RescaleBackward, Dropout, Quantize, UpdateScales, QuantizedProduct, Microscale,
+                        MicroscaledProduct, RmsNorm, RmsNormBackward, Rope, Activation, ActivationBackward, Attention,
+                        AttentionBackward, Route, RouteBackward, PlanDispatch, Dispatch, Combine, CombineBackward,
+                        CausalConvolution, CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy,
+                        LinearCrossEntropy, SumSquares, SplitMaster, JoinMaster, AdamW>;
 
 // The scale of an element. It is the one statement of the layouts in Scaling.
 MBRIDGE_HOST_DEVICE float& scale_of(const Quantized& matrix, int64_t row, int64_t column) {

@@ -15,7 +15,7 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-std::unique_ptr<Backend> emulator() { return std::unique_ptr<Backend>(mbridge_open_backend(0)); }
+std::unique_ptr<Backend> emulator() { return std::unique_ptr<Backend>(mbridge_open_backend(0, 0)); }
 
 class Kernels : public testing::TestWithParam<std::string> {};
 

@@ -66,7 +66,7 @@ def test_a_build_without_the_cuda_module_says_so(tmp_path):
 
 def test_a_case_that_a_back_end_cannot_run_fails_and_the_rest_still_run():
     too_wide = "attention bf16 documents=4 heads=2 width=512"
-    run = selftest("--device", "cpu", "--case", too_wide, "--case", SMALL_CASE)
+    run = selftest("--device", "emulator", "--case", too_wide, "--case", SMALL_CASE)
     assert run.returncode == 1
     assert "heads up to 256 wide, not 512" in run.stdout and "1 of 2 cases passed" in run.stdout
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_microscaling import mxfp8, nvfp4
+from torch_microscaling import mxfp8, noise_like, nvfp4
 
 Settings = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -66,6 +66,20 @@ def linear(s: Settings, t: Tensors) -> Tensors:
     elif "bias" in t:
         y = y + t["bias"]
     return {"y": y + t["y"] if "y" in t else y}
+
+
+def rescale(s: Settings, t: Tensors) -> Tensors:
+    def by_row(columns: Tensor) -> Tensor:
+        if "loads" not in s:
+            return columns
+        return F.pad(columns.repeat_interleave(t["offsets"][0].diff(), 0), (0, 0, 0, s["tokens"]))
+
+    y = t["x"] * by_row(s.get("scale", 1) * t["magnitude"] * t["inverse_rms"])
+    return {"y": y + by_row(t["bias"]) if "bias" in t else y}
+
+
+def dropout(s: Settings, t: Tensors) -> Tensors:
+    return {"y": t["x"] * (noise_like(t["x"], 7, False) >= s["probability"]) / (1 - s["probability"])}
 
 
 def fp8_linear(s: Settings, t: Tensors) -> Tensors:
@@ -310,12 +324,14 @@ RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
         attention,
         convolution,
         dispatch,
+        dropout,
         embedding,
         fp8_linear,
         linear,
         linear_loss,
         microscaled_linear,
         norm,
+        rescale,
         rope,
         route,
         scan,

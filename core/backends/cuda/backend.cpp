@@ -124,4 +124,6 @@ class CudaBackend : public Backend {
 }  // namespace
 }  // namespace mbridge::cuda
 
-MBRIDGE_EXPORT mbridge::Backend* mbridge_open_backend(int index) { return new mbridge::cuda::CudaBackend(index); }
+MBRIDGE_EXPORT mbridge::Backend* mbridge_open_backend(int index, int /*threads*/) {
+  return new mbridge::cuda::CudaBackend(index);
+}

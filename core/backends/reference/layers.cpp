@@ -96,6 +96,34 @@ void compute(const ops::LinearBackward& op) {
   if (op.dbias) compute(ops::SumRows{op.dy, f.expert_offsets, op.dbias});
 }
 
+void compute(const ops::Rescale& op) {
+  for_each_range(op.expert_offsets, op.x.rows, [&](int64_t e, int64_t begin, int64_t end) {
+    for_each(op.x.slice_rows(begin, end - begin), [&](int64_t t, int64_t, int64_t i) {
+      const double factor = op.scale * at(op.magnitude, e, i) * at(op.inverse_rms, e, i);
+      at(op.y, begin + t, i) = at(op.x, begin + t, i) * factor + (op.bias ? at(op.bias, e, i) : 0.0);
+    });
+  });
+}
+
+void compute(const ops::RescaleBackward& op) {
+  const ops::Rescale& f = op.forward;
+  if (op.dbias) compute(ops::SumRows{op.dy, f.expert_offsets, op.dbias});
+  for_each_range(f.expert_offsets, f.x.rows, [&](int64_t e, int64_t begin, int64_t end) {
+    for (int64_t i = 0; op.dmagnitude && i < f.x.width; ++i) {
+      const double dot = sum(end - begin, [&](int64_t t) { return at(op.dy, begin + t, i) * at(f.x, begin + t, i); });
+      at(op.dmagnitude, e, i) += f.scale * dot * at(f.inverse_rms, e, i);
+    }
+  });
+  compute(ops::Rescale{op.dy, f.magnitude, f.inverse_rms, {}, f.expert_offsets, op.dx, f.scale});
+}
+
+void compute(const ops::Dropout& op) {
+  for_each(op.y, [&](int64_t t, int64_t, int64_t i) {
+    const bool dropped = ops::rounding_noise(op.seed, false, t * op.x.width + i) < op.probability;
+    at(op.y, t, i) = dropped ? 0 : at(op.x, t, i) / (1.0 - op.probability);
+  });
+}
+
 void compute(const ops::RmsNorm& op) {
   if (op.residual) compute(ops::Add{op.x, op.residual, op.sum});
   for_each(op.inverse_rms, [&](int64_t t, int64_t h, int64_t) {

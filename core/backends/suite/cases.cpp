@@ -24,6 +24,12 @@ constexpr const char* in_both_dtypes[] = {
     "linear tokens=2 loads=5,0,66 inputs=19 outputs=35 bias=1",
     "linear tokens=6 loads=0,0 inputs=16 outputs=16 bias=1",
 
+    "rescale tokens=37 width=72 scale=0.25 bias=1 pad=8",
+    "rescale tokens=3 loads=0,1,70,0,9 width=21 bias=1 pad=1",
+    "rescale tokens=0 loads=5,40 width=136",
+    "dropout tokens=37 width=72 probability=0.25 pad=8",
+    "dropout tokens=5 width=13 probability=0.5",
+
     "fp8_linear scaling=delayed tokens=144 inputs=160 outputs=48 bias=1",
     "fp8_linear scaling=current tokens=48 inputs=144 outputs=160 pad=8",
     "fp8_linear scaling=current tokens=13 inputs=21 outputs=7 bias=1",

@@ -89,6 +89,30 @@ void linear(Case& c, Trial& t) {
                                     t.accumulator("dbias", op.bias), accumulate}};
 }
 
+// `loads` and `tokens` are as in `linear`.
+void rescale(Case& c, Trial& t) {
+  const auto loads = c.sizes("loads"), offsets = offsets_of(loads);
+  const Extents all{c.size("tokens") + offsets.back(), 1, c.size("width")};
+  const Extents columns{std::max<int64_t>(1, std::ssize(loads)), 1, all.width};
+  const ops::Rescale op{t.input("x", all),
+                        t.input("magnitude", columns, {0.3F, 1, f32}),
+                        t.input("inverse_rms", columns, {0.3F, 2, f32}),
+                        c.flag("bias") ? t.input("bias", columns) : Tensor{},
+                        loads.empty() ? Tensor{} : t.indices("offsets", 1, offsets),
+                        t.output("y", all),
+                        static_cast<float>(c.number("scale", 1))};
+  t.forward = {op};
+  t.backward = {ops::RescaleBackward{op, t.input("dy", all), t.output("dx", all),
+                                     t.accumulator("dmagnitude", op.magnitude), t.accumulator("dbias", op.bias)}};
+}
+
+void dropout(Case& c, Trial& t) {
+  const Extents all{c.size("tokens"), 1, c.size("width")};
+  const ops::Dropout op{t.input("x", all), t.output("y", all), static_cast<float>(c.number("probability")), 7};
+  t.forward = {op};
+  t.backward = {ops::Dropout{t.input("dy", all), t.output("dx", all), op.probability, op.seed}};
+}
+
 // Adds the ops that encode x both ways to `pass`.
 ops::Quantize quantize(Trial& t, std::vector<ops::Op>& pass, const std::string& name, const Tensor& x,
                        ops::Scaling scaling, DType format) {
@@ -395,12 +419,14 @@ void follow_recipe(Case& settings, Trial& trial) {
                                                                       {"attention", attention},
                                                                       {"convolution", convolution},
                                                                       {"dispatch", dispatch},
+                                                                      {"dropout", dropout},
                                                                       {"embedding", embedding},
                                                                       {"fp8_linear", fp8_linear},
                                                                       {"linear", linear},
                                                                       {"linear_loss", linear_loss},
                                                                       {"microscaled_linear", microscaled_linear},
                                                                       {"norm", norm},
+                                                                      {"rescale", rescale},
                                                                       {"rope", rope},
                                                                       {"route", route},
                                                                       {"scan", scan},

@@ -21,4 +21,6 @@ class EmulatedBackend : public HostBackend {
 }  // namespace
 }  // namespace mbridge::cuda
 
-MBRIDGE_EXPORT mbridge::Backend* mbridge_open_backend(int /*index*/) { return new mbridge::cuda::EmulatedBackend; }
+MBRIDGE_EXPORT mbridge::Backend* mbridge_open_backend(int /*index*/, int /*threads*/) {
+  return new mbridge::cuda::EmulatedBackend;
+}

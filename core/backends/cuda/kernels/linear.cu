@@ -57,7 +57,7 @@ struct ExpertBiasKernel {
 
   MBRIDGE_DEVICE void operator()() const {
     const Place at = own_pack(y);
-    if (at.row >= expert_offsets.at<int32_t>()[bias.rows]) return;
+    if (!in_any_range(expert_offsets, at.row)) return;
     Pack<> value = load<Access>(y, at);
     add_scaled(value, load<Access>(bias, {range_of(expert_offsets, at.row), 0, at.column}));
     Access::store(y, at, value);

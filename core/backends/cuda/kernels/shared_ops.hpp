@@ -42,6 +42,10 @@ MBRIDGE_DEVICE int range_of(const Tensor& offsets, int64_t row) {
   return find_range(offsets.width - 1, row, [&](int i) { return offsets.at<int32_t>()[i]; });
 }
 
+MBRIDGE_DEVICE bool in_any_range(const Tensor& offsets, int64_t row) {
+  return row >= offsets.at<int32_t>()[0] && row < offsets.at<int32_t>()[offsets.width - 1];
+}
+
 // A range of tokens.
 struct Span {
   int32_t begin, end;
