@@ -6,10 +6,11 @@ BUILD := cmake --build build --parallel $(JOBS)
 FUZZ_FLAGS ?= -seed=1 -runs=100000
 
 .NOTPARALLEL:
-.PHONY: all converter configure python demo test bench bundle fuzz lint install clean
+.PHONY: all converter configure tokenizer python demo test bench bundle fuzz lint install clean
 
 all: configure
 	$(BUILD)
+	@$(MAKE) --no-print-directory tokenizer || echo "Going on without a tokenizer: only tokenised data can be read." >&2
 
 converter: configure
 	$(BUILD) --target mbridge
@@ -18,6 +19,9 @@ configure:
 	@third_party/install_packages.sh build
 	@if command -v nvcc >/dev/null; then third_party/install_cuda_headers.sh || echo "Going on without CUDA." >&2; fi
 	@cmake -S . -B build -G Ninja --log-level=NOTICE $(CMAKE_FLAGS) >/dev/null
+
+tokenizer:
+	@[ -n "$$MBRIDGE_PYTHON" ] || third_party/install_tokenizer.sh $(CACHE)/tokenizer
 
 python:
 	@third_party/install_packages.sh test

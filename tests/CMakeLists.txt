@@ -1,4 +1,5 @@
 add_subdirectory(backends)
+add_subdirectory(data)
 add_subdirectory(fuzz)
 add_subdirectory(hub)
 add_subdirectory(plugin_loading)

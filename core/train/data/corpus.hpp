@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+
+#include "core/train/data/dataset.hpp"
+#include "core/train/data/tokenizer_files.hpp"
+
+namespace mbridge::train {
+
+// The tokenised rows of one file, all within the vocabulary. Several threads may read it at once.
+class Corpus {
+ public:
+  struct Row {
+    int64_t length;
+    int64_t first_target;  // the first token after the row's first that carries loss; at least `length` if none does
+    bool is_plain_text;    // every token carries loss, and the row may be split
+  };
+
+  virtual ~Corpus() = default;
+
+  virtual int64_t size() const = 0;
+  virtual Row row(int64_t index) const = 0;
+
+  // Fills `ids` from token `start` on, and `targets` with what is to be predicted in each one's place, or kNoLabel.
+  virtual void read(int64_t index, int64_t start, std::span<int32_t> ids, std::span<int32_t> targets) const = 0;
+
+  virtual std::string identity() const = 0;
+};
+
+// A JSONL or JSON file, through the token cache.
+std::shared_ptr<const Corpus> open_json_corpus(const Path& file, const TokenizerFiles& tokenizer,
+                                               const DataContext& context);
+
+// Megatron's PREFIX.bin and PREFIX.idx, where they lie.
+std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const DataContext& context);
+
+[[noreturn]] void fail_outside_vocabulary(const std::string& place, int64_t id, int64_t vocabulary);
+
+}  // namespace mbridge::train

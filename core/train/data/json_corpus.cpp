@@ -1,0 +1,125 @@
+#include "core/base/interrupt.hpp"
+#include "core/base/log.hpp"
+#include "core/base/threads.hpp"
+#include "core/io/progress.hpp"
+#include "core/train/data/cache.hpp"
+#include "core/train/data/id_rows.hpp"
+#include "core/train/data/row_reader.hpp"
+#include "core/train/data/tokenizer_process.hpp"
+
+namespace mbridge::train {
+namespace {
+
+constexpr size_t kBatchBytesPerThread = 2 << 20;
+
+// Turns a file's rows into tokens. Python is started by the first row that needs it.
+class Encoder {
+ public:
+  Encoder(const Path& file, const TokenizerFiles& tokenizer, int threads)
+      : file_(file.string()), tokenizer_(tokenizer), threads_(threads) {}
+
+  bool used_tokenizer() const { return process_.has_value(); }
+
+  std::vector<TokenRow> encode(std::span<const RawRow> rows) {
+    std::vector<std::optional<TokenRow>> parsed(rows.size());
+    std::vector<std::string> faults(rows.size());
+    parallel_for(rows.size(), threads_, [&](size_t i, int) {
+      try {
+        parsed[i] = read_id_row(rows[i].json);
+      } catch (const Error& error) {
+        faults[i] = error.what();
+      }
+    });
+    std::vector<RawRow> texts;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (!faults[i].empty()) fail_at(rows[i], faults[i]);
+      if (!parsed[i]) texts.push_back(rows[i]);
+    }
+    std::vector<TokenRow> tokenised = texts.empty() ? std::vector<TokenRow>() : tokenise(texts);
+    std::vector<TokenRow> all;
+    all.reserve(rows.size());
+    auto next = tokenised.begin();
+    for (std::optional<TokenRow>& row : parsed) all.push_back(std::move(row ? *row : *next++));
+    return all;
+  }
+
+ private:
+  [[noreturn]] void fail_at(const RawRow& row, std::string_view fault) const {
+    fail("{}, line {}: {}", file_, row.line, fault);
+  }
+
+  // The rows travel as they are written, as a chat template shows the order of a tool's keys.
+  std::vector<TokenRow> tokenise(const std::vector<RawRow>& rows) {
+    if (!process_) {
+      if (!holds_tokenizer(tokenizer_.folder)) {
+        fail_at(rows[0], "this row needs a tokenizer, and the model has none. Name one with dataset.tokenizer.");
+      }
+      log::info("tokenising {}", file_);
+      process_.emplace(tokenizer_);
+    }
+    std::string joined;
+    for (const RawRow& row : rows) joined.append(row.json) += '\0';
+    const auto [answer, payload] = process_->ask({{"do", "rows"}, {"workers", threads_}}, joined);
+    if (answer.contains("bad_row")) fail_at(rows.at(answer["bad_row"]), answer.at("fault").get<std::string>());
+
+    // For each row: its kind, its count of words, and the words.
+    const MemoryBytes reply(payload, "the tokenizer's reply");
+    std::vector<TokenRow> tokenised(rows.size());
+    uint64_t offset = 0;
+    const auto take = [&](std::span<uint32_t> words) {
+      reply.read(std::exchange(offset, offset + words.size_bytes()), std::as_writable_bytes(words));
+    };
+    for (TokenRow& row : tokenised) {
+      std::array<uint32_t, 2> head{};
+      take(head);
+      row = {static_cast<TokenRow::Kind>(head[0]), std::vector<uint32_t>(head[1])};
+      take(row.words);
+    }
+    return tokenised;
+  }
+
+  std::string file_;
+  const TokenizerFiles& tokenizer_;
+  int threads_;
+  std::optional<TokenizerProcess> process_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Corpus> open_json_corpus(const Path& file, const TokenizerFiles& tokenizer,
+                                               const DataContext& context) {
+  const FileStamp stamp = stamp_of(file);
+  const std::string name = fmt::format("{}-v{}", scan_file(file, context.threads).fingerprint, kTokenFileVersion);
+  const Path folder = token_cache_folder();
+  // Tokens that came from no tokenizer serve every model.
+  const auto cached = [&](bool tokenised) {
+    return folder / (name + (tokenised ? "-" + fingerprint_of(tokenizer) : "") + ".tokens");
+  };
+  const auto find = [&]() -> std::shared_ptr<const Corpus> {
+    for (const bool tokenised : {false, true}) {
+      const Path path = cached(tokenised);
+      if (exists(path)) return open_token_file(path, file.string(), context.vocabulary);
+    }
+    return nullptr;
+  };
+  if (auto corpus = find()) return corpus;
+  const Descriptor lock = lock_in_cache(name);
+  if (auto corpus = find()) return corpus;
+
+  RowReader reader(file);
+  Encoder encoder(file, tokenizer, context.threads);
+  TokenFileWriter writer(folder);
+  Progress progress("reading " + file.filename().string(), reader.size(), context.show_progress);
+  for (std::vector<RawRow> rows; !(rows = reader.next(kBatchBytesPerThread * context.threads)).empty();) {
+    throw_if_interrupted();
+    const std::vector<TokenRow> encoded = encoder.encode(rows);
+    for (size_t i = 0; i < rows.size(); ++i) writer.add(encoded[i], rows[i].line);
+    progress.reach(reader.position(), reader.size());
+  }
+  if (!stamp_of(file).same_content(stamp)) fail("{} changed while it was being read", file.string());
+  const Path path = cached(encoder.used_tokenizer());
+  writer.commit(path, context.threads);
+  return open_token_file(path, file.string(), context.vocabulary);
+}
+
+}  // namespace mbridge::train

@@ -1,0 +1,126 @@
+"""Turns rows into tokens with a model's own tokenizer."""
+
+import json
+from bisect import bisect_left
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy
+from transformers import AutoTokenizer
+
+from assistant_spans import AssistantSpans
+from rows import Chat, Message, Row, Text, read_row
+from traced_template import Span
+
+# As in token_file.hpp.
+MASKED, PLAIN_TEXT = 0, 1
+NO_LOSS = 1 << 31
+
+
+def as_words(kind: int, ids: list[int], trained: list[Span]) -> bytes:
+    """The row's kind, its length, and its ids. `trained` counts tokens."""
+    words = numpy.array([kind, len(ids), *ids], dtype="<u4")
+    tokens = words[2:]
+    tokens |= NO_LOSS
+    for start, end in trained:
+        tokens[start:end] &= NO_LOSS - 1
+    return bytes(words)
+
+
+class Encoder:
+    def __init__(self, folder: Path, chat_template: Path | None) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        if chat_template:
+            self.tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
+        self.start_text: str | None = self.tokenizer.bos_token
+        self.end_of_text: int | None = self.tokenizer.eos_token_id
+        settings = folder / "generation_config.json"
+        listed = json.loads(settings.read_bytes()).get("eos_token_id") if settings.exists() else None
+        stops = {self.end_of_text, *(listed if isinstance(listed, list) else [listed])}
+        self.stop_tokens = sorted(token for token in stops if token is not None)
+
+    @cached_property
+    def assistant_spans(self) -> AssistantSpans:
+        # A config may name an id that is an ordinary word to this tokenizer.
+        added = self.tokenizer.added_tokens_decoder
+        return AssistantSpans(self.tokenizer, [added[token].content for token in self.stop_tokens if token in added])
+
+    def describe(self) -> dict[str, Any]:
+        has_template = bool(self.tokenizer.chat_template)
+        return {"has_chat_template": has_template, "end_of_text": self.end_of_text, "stop_tokens": self.stop_tokens}
+
+    def tokenise(self, text: str, framed: bool) -> Any:
+        # A text that was written out with its start token must not get a second.
+        framed = framed and not (self.start_text and text.startswith(self.start_text))
+        return self.tokenizer(text, add_special_tokens=framed, return_attention_mask=False, verbose=False)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenise(text, framed=True)["input_ids"])
+
+    def encode_prompt(self, messages: list[Message]) -> list[int]:
+        self.require_template()
+        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+
+    def decode(self, ids: list[int], skip_special: bool) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+
+    def require_template(self) -> None:
+        if not self.tokenizer.chat_template:
+            raise ValueError("a chat needs a template, and the tokenizer has none. Give one as dataset.chat_template.")
+
+    def encode_row(self, row: Row) -> bytes:
+        content = read_row(row)
+        if isinstance(content, Chat):
+            return self.encode_chat(content)
+        return self.encode_text(content)
+
+    def encode_text(self, row: Text) -> bytes:
+        if not row.text:
+            return as_words(MASKED, [], [])
+        whole = (row.prompt or "") + row.text
+        tokens = self.tokenise(whole, framed=True)
+        ids = tokens["input_ids"]
+        if self.end_of_text is not None and ids[-1:] != [self.end_of_text]:
+            ids = [*ids, self.end_of_text]
+        if row.prompt is None:
+            return as_words(PLAIN_TEXT, ids, [(0, len(ids))])
+        first, _ = tokens_within(tokens, [(len(row.prompt), len(whole))])[0]
+        return as_words(MASKED, ids, [(first, len(ids))])
+
+    def encode_chat(self, chat: Chat) -> bytes:
+        if not chat.trained:
+            return as_words(MASKED, [], [])
+        self.require_template()
+        text, spans = self.assistant_spans.find(chat)
+        tokens = self.tokenise(text, framed=False)
+        return as_words(MASKED, tokens["input_ids"], tokens_within(tokens, spans))
+
+
+def tokens_within(tokens: Any, spans: list[Span]) -> list[Span]:
+    """For each span of characters, the tokens that hold any of them."""
+    if not tokens.is_fast:
+        raise ValueError("this tokenizer does not say where its tokens lie in the text, so no loss mask can be made")
+    encoding = tokens.encodings[0]
+    # The tokens that frame a text hold none of it.
+    places = range(len(encoding))
+    while places and encoding.token_to_chars(places[0]) is None:
+        places = places[1:]
+    while places and encoding.token_to_chars(places[-1]) is None:
+        places = places[:-1]
+
+    def last_character(place: int) -> int:
+        return int(encoding.token_to_chars(place)[1]) - 1
+
+    def first_character(place: int) -> int:
+        # Some tokenizers trim a token's spaces from its span, which leaves a blank one empty, at its end.
+        return min(int(encoding.token_to_chars(place)[0]), last_character(place))
+
+    return [
+        (
+            places.start + bisect_left(places, start, key=last_character),
+            places.start + bisect_left(places, end, key=first_character),
+        )
+        for start, end in spans
+        if start < end
+    ]

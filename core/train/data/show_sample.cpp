@@ -1,0 +1,52 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/base/text.hpp"
+#include "core/train/data/dataset.hpp"
+#include "core/train/data/tokenizer.hpp"
+
+namespace mbridge::train {
+namespace {
+
+// `labels[i]` says whether `ids[i + 1]` carries loss.
+std::string show_document(std::span<const int32_t> ids, std::span<const int32_t> labels,
+                          std::optional<Tokenizer>& tokenizer) {
+  // A token's text depends on those before it, so the marks are placed by decoding ever longer starts.
+  const auto text_up_to = [&](size_t count) {
+    return tokenizer ? tokenizer->decode(ids.first(count), false) : fmt::format("{}", fmt::join(ids.first(count), " "));
+  };
+  const std::string whole = text_up_to(ids.size());
+  std::string marked;
+  size_t copied = 0;
+  bool inside = false;
+  for (size_t i = 1; i <= ids.size(); ++i) {
+    if (inside == (i < ids.size() && labels[i - 1] != kNoLabel)) continue;
+    size_t end = std::ranges::mismatch(whole, text_up_to(i)).in1 - whole.begin();
+    while (end > 0 && (whole[end] & 0xC0) == 0x80) --end;  // to the start of a character
+    end = std::max(copied, end + (tokenizer || inside ? 0 : 1));
+    marked.append(whole, copied, end - copied) += inside ? "⟧" : "⟦";
+    copied = end;
+    inside = !inside;
+  }
+  return printable(marked.append(whole, copied));
+}
+
+}  // namespace
+
+std::string show_sample(const Sample& sample, const Recipe::Dataset& dataset, const DataContext& context) {
+  std::optional<Tokenizer> tokenizer;
+  if (const Path folder = tokenizer_folder(dataset, context); holds_tokenizer(folder)) tokenizer.emplace(folder);
+  std::string text;
+  size_t start = 0;
+  for (size_t i = 0; i < sample.lengths.size(); start += sample.lengths[i++]) {
+    const auto ids = std::span(sample.ids).subspan(start, sample.lengths[i]);
+    const auto labels = std::span(sample.labels).subspan(start, ids.size());
+    text +=
+        fmt::format("--- document {} of {}: {} tokens, {} with ⟦loss⟧\n{}\n", i + 1, sample.lengths.size(), ids.size(),
+                    labels.size() - std::ranges::count(labels, kNoLabel), show_document(ids, labels, tokenizer));
+  }
+  return text;
+}
+
+}  // namespace mbridge::train

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "core/base/json.hpp"
+#include "core/train/data/tokenizer_files.hpp"
+
+namespace mbridge::train {
+
+// The Python process that holds a tokenizer. python/serve.py describes the exchange.
+class TokenizerProcess {
+ public:
+  struct Message {
+    Json head;
+    std::string payload;
+  };
+
+  // Does not wait for the tokenizer to load.
+  explicit TokenizerProcess(const TokenizerFiles& files);
+  ~TokenizerProcess();
+  TokenizerProcess(const TokenizerProcess&) = delete;
+  TokenizerProcess& operator=(const TokenizerProcess&) = delete;
+
+  Message ask(const Json& request, std::string_view payload = {});
+
+ private:
+  void send_part(std::string_view bytes);
+  std::string receive_part();
+  std::string receive(size_t count);
+  [[noreturn]] void fail_as_ended() const;
+
+  std::string python_;
+  Descriptor socket_;
+  pid_t process_ = 0;
+};
+
+}  // namespace mbridge::train
