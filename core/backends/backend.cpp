@@ -1,5 +1,6 @@
 #include "core/backends/backend.hpp"
 
+#include "core/backends/cpu/variants.hpp"
 #include "core/backends/reference/reference.hpp"
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
@@ -13,7 +14,8 @@ std::unique_ptr<Backend> open_named(const std::string& device, int index, int th
     return std::unique_ptr<Backend>(load_module<OpenBackend>(module, "mbridge_open_backend")(index, threads));
   };
   if (device == "reference") return reference::make_backend();
-  if (device == "cpu" || device == "emulator") return load("cuda_emulator");
+  if (device == "cpu") return load(cpu::chosen_module());
+  if (device == "emulator") return load("cuda_emulator");
   if (device != "cuda") fail("unknown device '{}': expected auto, cuda, cpu, emulator or reference", device);
   try {
     return load("cuda");

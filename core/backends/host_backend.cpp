@@ -1,12 +1,8 @@
 #include "core/backends/host_backend.hpp"
 
-#include <unistd.h>
-
 #include <chrono>
-#include <cstdlib>
 
-#include "core/base/error.hpp"
-#include "core/base/text.hpp"
+#include "core/backends/host_memory.hpp"
 
 namespace mbridge {
 namespace {
@@ -42,16 +38,8 @@ class HostStream : public Stream {
 
 }  // namespace
 
-size_t HostBackend::free_bytes() const { return sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE); }
-
-Buffer HostBackend::allocate(size_t bytes, Memory /*memory*/) {
-  void* data = nullptr;
-  if (posix_memalign(&data, 256, bytes) != 0) {
-    fail("out of memory: {} needed, {} free", format_bytes(bytes), format_bytes(free_bytes()));
-  }
-  return {static_cast<std::byte*>(data), [](std::byte* memory) { free(memory); }};
-}
-
+size_t HostBackend::free_bytes() const { return available_host_bytes(); }
+Buffer HostBackend::allocate(size_t bytes, Memory /*memory*/) { return allocate_on_host(bytes); }
 std::unique_ptr<Stream> HostBackend::make_stream() { return std::make_unique<HostStream>(*this); }
 std::unique_ptr<Event> HostBackend::make_event() { return std::make_unique<HostEvent>(); }
 

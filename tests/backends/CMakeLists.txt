@@ -1,4 +1,8 @@
 mbridge_test(number_formats SOURCES formats_test.cpp USES mbridge_base)
+mbridge_test(host_memory SOURCES host_memory_test.cpp USES mbridge_backends)
+
+mbridge_test(cpu SOURCES cpu_test.cpp USES mbridge_selftest)
+add_dependencies(cpu_test mbridge_cpu_module)
 
 include(${PROJECT_SOURCE_DIR}/core/backends/cuda/emulator/sources.cmake)
 mbridge_test(emulator SOURCES emulator_test.cpp ${emulator_sources} USES mbridge_selftest)

@@ -17,7 +17,7 @@ include(kernels/sources.cmake)
 mbridge_module(cuda
   SOURCES ${kernel_sources} backend.cpp context.cpp libraries/cublas.cpp libraries/cudnn.cpp libraries/grouped_ampere.cu
     libraries/libraries.cpp libraries/tables.cu
-  USES mbridge_cuda_hopper mbridge_nvidia)
+  USES mbridge_backends mbridge_cuda_hopper mbridge_nvidia)
 list(TRANSFORM MBRIDGE_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE machine_code_only)
 set_target_properties(mbridge_cuda_module PROPERTIES CUDA_ARCHITECTURES "${machine_code_only}")
 target_link_options(mbridge_cuda_module PRIVATE LINKER:--no-undefined)

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <string_view>
 
-#include "core/backends/backend.hpp"
+#include "core/backends/op_context.hpp"
 
 namespace mbridge::cuda {
 
@@ -61,50 +60,21 @@ struct Device {
   Libraries* libraries = nullptr;
 };
 
-// What an op needs while it queues its kernels. Preparing an op takes the same path with nothing launched, so the
-// workspace that it asks for cannot drift from the workspace that it uses.
-class Context {
+// What an op needs while it queues its kernels.
+class Context : public OpContext {
  public:
   static OpPlan prepare(const Device& device, const ops::Op& op);
   static void run(const Device& device, const ops::Op& op, void* stream, std::span<std::byte> workspace);
 
   const Device& device() const { return device_; }
   void* stream() const { return stream_; }
-  bool preparing() const { return preparing_; }
-
-  // Names an implementation that this op uses.
-  void note(std::string_view kernels);
-
-  template <class T>
-  T* scratch(int64_t count) {
-    return static_cast<T*>(take(count * sizeof(T)));
-  }
-  Tensor scratch_matrix(DType dtype, int64_t rows, int64_t width) {
-    return Tensor::dense(take(rows * width * size_of(dtype)), dtype, rows, 1, width);
-  }
-
-  // Scratch taken while this lives is free again afterwards, since a stream runs in order.
-  class Scope {
-   public:
-    explicit Scope(Context& context) : context_(context), used_(context.used_) {}
-    ~Scope() { context_.used_ = used_; }
-
-   private:
-    Context& context_;
-    size_t used_;
-  };
 
  private:
   explicit Context(const Device& device) : device_(device) {}
   void enqueue_op(const ops::Op& op);
-  void* take(size_t bytes);
 
   const Device& device_;
   void* stream_ = nullptr;
-  bool preparing_ = false;
-  std::span<std::byte> workspace_;
-  size_t used_ = 0;
-  OpPlan plan_;
 };
 
 // Each op is defined in one file of kernels/.

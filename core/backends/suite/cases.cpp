@@ -132,11 +132,13 @@ constexpr const char* in_both_dtypes[] = {
 
 }  // namespace
 
+void add_in_both_dtypes(std::vector<std::string>& cases, const std::string& text) {
+  for (const char* dtype : {" bf16", " fp32"}) cases.push_back(std::string(text).insert(text.find(' '), dtype));
+}
+
 std::vector<std::string> standard_cases() {
   std::vector<std::string> cases;
-  for (const std::string text : in_both_dtypes) {
-    for (const char* dtype : {" bf16", " fp32"}) cases.push_back(std::string(text).insert(text.find(' '), dtype));
-  }
+  for (const char* text : in_both_dtypes) add_in_both_dtypes(cases, text);
   return cases;
 }
 

@@ -93,13 +93,11 @@ double relative_error(const Trial::Slot& slot, std::vector<std::byte> found, std
   return worst == 0 ? 0 : std::max(std::sqrt(wrong_squares / squares), worst / (2 * largest));
 }
 
-void compare(Trial& trial, Case& settings, Outcome& outcome) {
-  const auto backend = reference::make_backend();
-  Run expected(*backend, settings);
+void compare(Trial& trial, Trial& expected, const Case& settings, Outcome& outcome) {
   for (size_t i = 0; i < trial.slots().size(); ++i) {
     const Trial::Slot& slot = trial.slots()[i];
     if (!slot.is_result && !slot.is_input) continue;
-    const double error = relative_error(slot, trial.download(slot), expected.trial.download(expected.trial.slots()[i]));
+    const double error = relative_error(slot, trial.download(slot), expected.download(expected.slots()[i]));
     const double allowed = slot.is_result ? tolerance(settings, slot.tensor.dtype) : 0;
     outcome.error = std::max(outcome.error, error);
     if (error <= allowed) continue;
@@ -143,7 +141,13 @@ Outcome run_case(Backend& backend, const std::string& text, const Options& optio
   try {
     Run run(backend, settings);
     outcome.plan = run.plan;
-    if (options.compare) compare(run.trial, settings, outcome);
+    if (options.expected != nullptr) {
+      compare(run.trial, *options.expected, settings, outcome);
+    } else if (options.compare) {
+      const auto reference = reference::make_backend();
+      Run expected(*reference, settings);
+      compare(run.trial, expected.trial, settings, outcome);
+    }
     if (!options.dump.empty()) dump(run.trial, options.dump);
     if (options.time) {
       outcome.forward_seconds = run.time(run.trial.forward);

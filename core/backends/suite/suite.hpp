@@ -10,10 +10,16 @@ namespace mbridge::suite {
 
 std::vector<std::string> standard_cases();
 
+// `text` is a case without its dtype.
+void add_in_both_dtypes(std::vector<std::string>& cases, const std::string& text);
+
+class Trial;
+
 struct Options {
   bool compare = true;  // with the reference, which takes too long at a real model's sizes
   bool time = false;
   std::filesystem::path dump;  // a folder for the inputs and results, as raw fp32
+  Trial* expected = nullptr;   // the reference's results, if they are at hand
 };
 
 struct Outcome {

@@ -2,6 +2,7 @@
 // the decoded factors sums the very terms that hardware with these formats would.
 #include "core/backends/cuda/kernels/amax.hpp"
 #include "core/backends/cuda/kernels/shared_ops.hpp"
+#include "core/backends/rotation.hpp"
 #include "core/precision/block_schemes.hpp"
 
 namespace mbridge::cuda {
@@ -29,7 +30,7 @@ struct Block {
     const int64_t first = index * Size;
     if (transposed) {
       values = make_pack<Size>([&](int i) { return first + i < op.x.rows ? read(op.x, first + i, 0, row) : 0; });
-      if (Size == square_side && op.rotate) rotate(op.x.dtype);
+      if (Size == square_side && op.rotate) ops::rotate_block(values.values, op.x.dtype);
       return;
     }
     MBRIDGE_UNROLL
@@ -37,28 +38,6 @@ struct Block {
       const Pack<> pack = first + k < op.x.width ? load<Access>(op.x, {row, 0, first + k}) : Pack<>{};
       MBRIDGE_UNROLL
       for (int i = 0; i < pack_size; ++i) values[k + i] = pack[i];
-    }
-  }
-
-  // In double precision, so that the codes do not depend on the order of the additions.
-  MBRIDGE_DEVICE void rotate(DType dtype) {
-    double sums[square_side];
-    MBRIDGE_UNROLL
-    for (int i = 0; i < square_side; ++i) sums[i] = ops::rotation_sign(i) * 0.25 * values[i];
-    MBRIDGE_UNROLL
-    for (int bit = 1; bit < square_side; bit *= 2) {
-      MBRIDGE_UNROLL
-      for (int i = 0; i < square_side; ++i) {
-        if ((i & bit) != 0) continue;
-        const double other = sums[i | bit];
-        sums[i | bit] = sums[i] - other;
-        sums[i] += other;
-      }
-    }
-    MBRIDGE_UNROLL
-    for (int i = 0; i < square_side; ++i) {
-      const auto value = static_cast<float>(sums[i]);
-      values[i] = dtype == DType::f32 ? value : float(BFloat16::from(value));
     }
   }
 

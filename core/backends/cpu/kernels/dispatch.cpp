@@ -1,0 +1,69 @@
+// Moving tokens to their experts and back.
+#include "core/backends/cpu/kernels/shared_ops.hpp"
+
+namespace mbridge::cpu {
+
+// A counting sort.
+template <>
+void compute(Context& context, const ops::PlanDispatch& op) {
+  const int64_t experts = op.counts.width;
+  auto* next_slots = context.scratch<int32_t>(experts);
+  if (context.preparing()) return;
+  int32_t *counts = op.counts.at<int32_t>(), *offsets = op.expert_offsets.at<int32_t>();
+  const auto for_each_local_choice = [&](const auto& visit) {
+    for (int64_t t = 0; t < op.experts.rows; ++t) {
+      for (int64_t j = 0; j < op.experts.width; ++j) {
+        const int64_t e = int64_t{op.experts.at<int32_t>(t)[j]} - op.first_expert;
+        op.slots.at<int32_t>(t)[j] = e >= 0 && e < experts ? visit(e) : -1;
+      }
+    }
+  };
+  std::fill_n(counts, experts, 0);
+  for_each_local_choice([&](int64_t e) { return ++counts[e]; });
+  offsets[0] = 0;
+  for (int64_t e = 0; e < experts; ++e) offsets[e + 1] = offsets[e] + std::min(counts[e], op.capacity);
+  std::copy_n(offsets, experts, next_slots);
+  for_each_local_choice([&](int64_t e) { return next_slots[e] < offsets[e + 1] ? next_slots[e]++ : -1; });
+}
+
+template <>
+void compute(Context& context, const ops::Dispatch& op) {
+  for_each_row(context, op.x, [&](int64_t t, int64_t) {
+    for (int64_t j = 0; j < op.slots.width; ++j) {
+      const int32_t slot = op.slots.at<int32_t>(t)[j];
+      if (slot >= 0) Row(op.rows, slot).assign(Row(op.x, t));
+    }
+  });
+}
+
+template <>
+void compute(Context& context, const ops::Combine& op) {
+  require_floats(op.y);
+  const PerThread totals = context.scratch_per_thread(DType::f32, 1, op.y.width);
+  context.parallel_spans(op.y.rows, op.slots.width * op.y.width, [&](Span tokens, int thread) {
+    const Row total(totals[thread]);
+    for (int64_t t = tokens.begin; t < tokens.end; ++t) {
+      total.assign(Row(op.addend, t));
+      for (int64_t j = 0; j < op.slots.width; ++j) {
+        const int32_t slot = op.slots.at<int32_t>(t)[j];
+        if (slot >= 0) total.add(Row(op.rows, slot), op.weights ? op.weights.at<float>(t)[j] : 1);
+      }
+      Row(op.y, t).assign(total);
+    }
+  });
+}
+
+template <>
+void compute(Context& context, const ops::CombineBackward& op) {
+  const ops::Combine& f = op.forward;
+  for_each_row(context, op.dy, [&](int64_t t, int64_t) {
+    const Row dy(op.dy, t);
+    for (int64_t j = 0; j < f.slots.width; ++j) {
+      const int32_t slot = f.slots.at<int32_t>(t)[j];
+      op.dweights.at<float>(t)[j] = slot >= 0 ? dot(dy, Row(f.rows, slot)) : 0;
+      if (slot >= 0) Row(op.drows, slot).assign(dy, f.weights.at<float>(t)[j]);
+    }
+  });
+}
+
+}  // namespace mbridge::cpu
