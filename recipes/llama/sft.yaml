@@ -1,0 +1,18 @@
+# Fine-tunes every weight on chats.
+#   mbridge train sft.yaml dataset.path=chats.jsonl checkpoint.save=run
+checkpoint:
+  pretrained_checkpoint: meta-llama/Llama-3.2-1B-Instruct
+  save_interval: 500
+  most_recent_k: 2
+  save_safetensors: true
+dataset:
+  seq_length: 2048
+train:
+  epochs: 2
+  global_batch_size: 32
+optimizer:
+  lr: 1e-5
+  weight_decay: 0
+scheduler:
+  lr_decay_style: cosine
+  lr_warmup_fraction: 0.03
