@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <numeric>
+#include <regex>
 
 #include "core/base/error.hpp"
 #include "core/base/text.hpp"
@@ -18,6 +19,8 @@ struct Setting {
   std::string origin;  // for messages
 };
 using Settings = std::map<std::string, Setting>;
+
+constexpr uint64_t kLargestRecipe = 16 << 20;
 
 // Two ways to say one thing. Either one on the command line replaces the other in the file.
 constexpr std::array<std::array<const char*, 2>, 3> kAlternatives{
@@ -55,9 +58,11 @@ class SettingsReader {
   explicit SettingsReader(const std::vector<Key>& keys) : keys_(keys) {}
 
   Settings from_file(const std::string& file) const {
+    // yaml-cpp does not take a lone carriage return for the end of a line, so a comment would run to the file's end.
+    const std::string text = std::regex_replace(read_text(file, kLargestRecipe), std::regex("\r\n?"), "\n");
     Settings settings;
     try {
-      std::vector<YAML::Node> documents = YAML::LoadAll(read_text(file));
+      const std::vector<YAML::Node> documents = YAML::LoadAll(text);
       const auto is_empty = [](const YAML::Node& document) { return document.IsNull(); };
       if (documents.size() - std::ranges::count_if(documents, is_empty) > 1)
         refuse("{} holds several YAML documents, but a recipe is one", file);
@@ -66,7 +71,8 @@ class SettingsReader {
         add_section(settings, "", document, file);
       }
     } catch (const YAML::Exception& error) {
-      refuse("{}, line {}: this is not valid YAML: {}", file, error.mark.line + 1, error.msg);
+      refuse("{}, line {}: this is not valid YAML: {}{}", file, error.mark.line + 1, error.msg,
+             text.find("\n\t") == std::string::npos ? "" : ". Indent with spaces, not tabs.");
     }
     return settings;
   }

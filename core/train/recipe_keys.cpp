@@ -49,7 +49,7 @@ Json value_in(const Key& key) {
 }  // namespace
 
 std::vector<Key> keys_of(Recipe& recipe) {
-  auto& [precision, checkpoint, dataset, train, optimizer, scheduler, model, ddp, peft, logger] = recipe;
+  auto& [precision, checkpoint, dataset, train, optimizer, scheduler, model, ddp, dist, peft, logger] = recipe;
   // clang-format off
   return {
     {"mixed_precision", &precision, "The number format of the matrix products.", {},
@@ -76,6 +76,7 @@ std::vector<Key> keys_of(Recipe& recipe) {
      {"truncate", "drop"}},
     {"dataset.tokenizer", &dataset.tokenizer, "A folder or hub id whose tokenizer replaces the model's."},
     {"dataset.chat_template", &dataset.chat_template, "A Jinja file that replaces the tokenizer's chat template."},
+    {"dataset.restart", &dataset.restart, "Let a resumed run go on with other data, from their start."},
 
     {"train.train_iters", &train.train_iters, "The length of the run in optimizer steps.", kCount},
     {"train.epochs", &train.epochs, "Its length in passes over the data; 1 if neither is given.", kPositive},
@@ -131,10 +132,22 @@ std::vector<Key> keys_of(Recipe& recipe) {
     {"model.expert_tensor_parallel_size", &model.expert_tensor_parallel_size,
      "Ranks that share each expert's matrices; tensor_model_parallel_size if not given.", kSize},
     {"model.context_parallel_size", &model.context_parallel_size, "Ranks that share each sample's tokens.", kSize},
-    {"model.sequence_parallel", &model.sequence_parallel, "Share the tokens between tensor-parallel ranks in norms."},
+    {"model.sequence_parallel", &model.sequence_parallel, "No effect: tensor-parallel ranks always share the tokens."},
+    {"model.num_layers_in_first_pipeline_stage", &model.num_layers_in_first_pipeline_stage,
+     "Layers beside the embedding; an even share if not given.", {.most = kSize.most}},
+    {"model.num_layers_in_last_pipeline_stage", &model.num_layers_in_last_pipeline_stage,
+     "Layers beside the head; an even share if not given.", {.most = kSize.most}},
+    {"model.moe_arrival_factor", &model.moe_arrival_factor,
+     "A rank's experts have room for this multiple of an even share of the tokens.", kSize},
+    {"model.first_last_layers_bf16", &model.first_last_layers_bf16, "Keep the outer layers out of FP8 and FP4."},
+    {"model.num_layers_at_start_in_bf16", &model.num_layers_at_start_in_bf16, "How many of the first."},
+    {"model.num_layers_at_end_in_bf16", &model.num_layers_at_end_in_bf16, "How many of the last."},
 
     {"ddp.data_parallel_sharding_strategy", &ddp.data_parallel_sharding_strategy,
      "What data-parallel ranks divide between them.", {}, {"no_shard", "optim", "optim_grads_params"}},
+
+    {"dist.distributed_timeout_minutes", &dist.distributed_timeout_minutes,
+     "How long a rank waits for another before it ends the job.", kPositive},
 
     {"peft.type", &peft.type, "Train a new adapter of this kind, and freeze the model.", {}, {"lora", "dora"}},
     {"peft.dim", &peft.dim, "Its rank.", kSize},

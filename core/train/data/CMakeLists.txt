@@ -12,7 +12,9 @@ mbridge_library(data
   PRIVATE mbridge_hub PkgConfig::isal)
 
 set(script_dir lib/mbridge/tokenizer)
-foreach(script assistant_spans.py encoder.py rows.py serve.py traced_template.py)
+foreach(script assistant_spans.py encoder.py rows.py serve.py tagged_chats.py traced_template.py)
   configure_file(python/${script} ${PROJECT_BINARY_DIR}/${script_dir}/${script} COPYONLY)
   install(FILES python/${script} DESTINATION ${script_dir})
 endforeach()
+
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/recipes DESTINATION share/mbridge)

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
+#include "core/io/file_set.hpp"
 #include "core/train/data/dataset.hpp"
-#include "core/train/data/tokenizer_files.hpp"
+#include "core/train/data/tokenizer_process.hpp"
 
 namespace mbridge::train {
 
@@ -27,12 +29,23 @@ class Corpus {
   virtual std::string identity() const = 0;
 };
 
+// What all the files of a run are opened with.
+struct Opening {
+  DataContext context;
+  TokenizerFiles tokenizer;
+  std::shared_ptr<FileSet> files = std::make_shared<FileSet>();
+
+  // Made when a file first needs them.
+  std::string tokenizer_fingerprint;
+  std::optional<TokenizerProcess> process;
+  std::set<std::string> warnings;  // that the process has given
+};
+
 // A JSONL or JSON file, through the token cache.
-std::shared_ptr<const Corpus> open_json_corpus(const Path& file, const TokenizerFiles& tokenizer,
-                                               const DataContext& context);
+std::shared_ptr<const Corpus> open_json_corpus(const Path& file, Opening& opening);
 
 // Megatron's PREFIX.bin and PREFIX.idx, where they lie.
-std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const DataContext& context);
+std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const Opening& opening);
 
 [[noreturn]] void fail_outside_vocabulary(const std::string& place, int64_t id, int64_t vocabulary);
 

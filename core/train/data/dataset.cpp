@@ -34,23 +34,21 @@ std::vector<Path> files_of(const Path& path) {
   return files;
 }
 
-std::shared_ptr<const Corpus> open_corpus(const Path& path, const TokenizerFiles& tokenizer,
-                                          const DataContext& context) {
+std::shared_ptr<const Corpus> open_corpus(const Path& path, Opening& opening) {
   if (path.extension() == ".bin" || path.extension() == ".idx")
-    return open_megatron_corpus(Path(path).replace_extension(), context);
+    return open_megatron_corpus(Path(path).replace_extension(), opening);
   const auto has_sibling = [&](const char* ending) { return exists(Path(path).concat(ending)); };
   if (!is_regular_file(path) && (has_sibling(".idx") || has_sibling(".bin")))
-    return open_megatron_corpus(path, context);
-  return open_json_corpus(path, tokenizer, context);
+    return open_megatron_corpus(path, opening);
+  return open_json_corpus(path, opening);
 }
 
-std::vector<OpenPart> open_parts(const std::vector<Recipe::Dataset::Part>& parts, const TokenizerFiles& tokenizer,
-                                 const DataContext& context) {
+std::vector<OpenPart> open_parts(const std::vector<Recipe::Dataset::Part>& parts, Opening& opening) {
   std::vector<OpenPart> opened;
   for (const auto& [path, weight] : parts) {
     OpenPart& part = opened.emplace_back(OpenPart{path, weight});
     for (const Path& file : files_of(path)) {
-      const auto corpus = open_corpus(file, tokenizer, context);
+      const auto corpus = open_corpus(file, opening);
       part.rows.push_back({corpus, 0, corpus->size()});
     }
   }
@@ -124,10 +122,10 @@ Path tokenizer_folder(const Recipe::Dataset& dataset, const DataContext& context
 Data open_data(const Recipe::Dataset& dataset, const DataContext& given) {
   DataContext context = given;
   if (context.threads <= 0) context.threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-  const TokenizerFiles tokenizer{tokenizer_folder(dataset, context), dataset.chat_template};
+  Opening opening{context, {tokenizer_folder(dataset, context), dataset.chat_template}};
 
-  std::vector<OpenPart> training = open_parts(dataset.path, tokenizer, context);
-  std::vector<OpenPart> validation = open_parts(dataset.validation_path, tokenizer, context);
+  std::vector<OpenPart> training = open_parts(dataset.path, opening);
+  std::vector<OpenPart> validation = open_parts(dataset.validation_path, opening);
   if (dataset.validation_split > 0) {
     for (OpenPart& part : training) validation.push_back(hold_out(part, dataset));
   }

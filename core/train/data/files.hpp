@@ -3,7 +3,7 @@
 #include <cstring>
 #include <memory>
 
-#include "core/io/file.hpp"
+#include "core/io/file_set.hpp"
 
 // The ways in which data and metrics are read and written.
 namespace mbridge::train {
@@ -39,6 +39,27 @@ class MappedFile {
  private:
   std::shared_ptr<char> data_;
   size_t size_;
+};
+
+// Elements of a file that is read at random for as long as a run lasts. Mapped, its pages and their tables would
+// add up to the size of the data.
+template <class Element>
+class FileArray {
+ public:
+  // The files of a blend share a set, so that only a few are open.
+  FileArray(const Path& path, std::shared_ptr<FileSet> files) : files_(std::move(files)), file_(files_->add(path)) {}
+
+  uint64_t bytes() const { return files_->size(file_); }
+
+  std::vector<Element> read(uint64_t first, uint64_t count) const {
+    std::vector<Element> elements(count);
+    files_->open(file_)->read(first * sizeof(Element), std::as_writable_bytes(std::span(elements)));
+    return elements;
+  }
+
+ private:
+  std::shared_ptr<FileSet> files_;
+  uint32_t file_;
 };
 
 // Appends to a file, which it creates with its folders if need be.

@@ -67,20 +67,6 @@ class ColumnScanner {
   const char* end_;
 };
 
-Json parse_row(std::string_view json) {
-  const auto limit_depth = [](int depth, Json::parse_event_t, const Json&) {
-    if (depth > kMaxNesting) fail("the row is nested past the limit of {} levels", kMaxNesting);
-    return true;
-  };
-  try {
-    return Json::parse(json, limit_depth);
-  } catch (const Json::exception& error) {
-    // The library's line and column count from the start of the row.
-    const std::string_view what = error.what();
-    fail("the row is not valid JSON in UTF-8: {}", what.substr(what.find(": ") + 2, 200));
-  }
-}
-
 Columns columns_of(const Json& row) {
   Columns columns;
   for (const char* name : {"input_ids", "labels", "attention_mask", "loss_mask", kMasks[0], kMasks[1]}) {
@@ -139,7 +125,9 @@ TokenRow tokens_of(const Columns& columns) {
 
 std::optional<TokenRow> read_id_row(std::string_view json) {
   if (const auto columns = ColumnScanner(json).scan()) return tokens_of(*columns);
-  const Json row = parse_row(json);
+  // The JSON library would take it for the end of the text.
+  if (json.find('\0') != std::string_view::npos) fail("the row holds a zero byte. Is the file damaged?");
+  const Json row = parse_json_object(json, "the row");
   const auto has = [&](const char* key) { return !member(row, key).is_null(); };
   if (has("input_ids")) return tokens_of(columns_of(row));
   if (std::ranges::none_of(kTextKeys, has)) {

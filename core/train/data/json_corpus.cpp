@@ -5,7 +5,6 @@
 #include "core/train/data/cache.hpp"
 #include "core/train/data/id_rows.hpp"
 #include "core/train/data/row_reader.hpp"
-#include "core/train/data/tokenizer_process.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -15,15 +14,14 @@ constexpr size_t kBatchBytesPerThread = 2 << 20;
 // Turns a file's rows into tokens. Python is started by the first row that needs it.
 class Encoder {
  public:
-  Encoder(const Path& file, const TokenizerFiles& tokenizer, int threads)
-      : file_(file.string()), tokenizer_(tokenizer), threads_(threads) {}
+  Encoder(const Path& file, Opening& opening) : file_(file.string()), opening_(opening) {}
 
-  bool used_tokenizer() const { return process_.has_value(); }
+  bool used_tokenizer() const { return used_tokenizer_; }
 
   std::vector<TokenRow> encode(std::span<const RawRow> rows) {
     std::vector<std::optional<TokenRow>> parsed(rows.size());
     std::vector<std::string> faults(rows.size());
-    parallel_for(rows.size(), threads_, [&](size_t i, int) {
+    parallel_for(rows.size(), opening_.context.threads, [&](size_t i, int) {
       try {
         parsed[i] = read_id_row(rows[i].json);
       } catch (const Error& error) {
@@ -50,17 +48,18 @@ class Encoder {
 
   // The rows travel as they are written, as a chat template shows the order of a tool's keys.
   std::vector<TokenRow> tokenise(const std::vector<RawRow>& rows) {
-    if (!process_) {
-      if (!holds_tokenizer(tokenizer_.folder)) {
-        fail_at(rows[0], "this row needs a tokenizer, and the model has none. Name one with dataset.tokenizer.");
-      }
-      log::info("tokenising {}", file_);
-      process_.emplace(tokenizer_);
-    }
+    if (!holds_tokenizer(opening_.tokenizer.folder))
+      fail_at(rows[0], "this row needs a tokenizer, and the model has none. Name one with dataset.tokenizer.");
+    if (!std::exchange(used_tokenizer_, true)) log::info("tokenising {}", file_);
+    if (!opening_.process) opening_.process.emplace(opening_.tokenizer);
     std::string joined;
     for (const RawRow& row : rows) joined.append(row.json) += '\0';
-    const auto [answer, payload] = process_->ask({{"do", "rows"}, {"workers", threads_}}, joined);
+    const auto [answer, payload] =
+        opening_.process->ask({{"do", "rows"}, {"workers", opening_.context.threads}}, joined);
     if (answer.contains("bad_row")) fail_at(rows.at(answer["bad_row"]), answer.at("fault").get<std::string>());
+    for (const std::string warning : answer.at("warnings")) {
+      if (opening_.warnings.insert(warning).second) log::warning("{}: {}", file_, warning);
+    }
 
     // For each row: its kind, its count of words, and the words.
     const MemoryBytes reply(payload, "the tokenizer's reply");
@@ -79,26 +78,27 @@ class Encoder {
   }
 
   std::string file_;
-  const TokenizerFiles& tokenizer_;
-  int threads_;
-  std::optional<TokenizerProcess> process_;
+  Opening& opening_;
+  bool used_tokenizer_ = false;
 };
 
 }  // namespace
 
-std::shared_ptr<const Corpus> open_json_corpus(const Path& file, const TokenizerFiles& tokenizer,
-                                               const DataContext& context) {
+std::shared_ptr<const Corpus> open_json_corpus(const Path& file, Opening& opening) {
+  const DataContext& context = opening.context;
   const FileStamp stamp = stamp_of(file);
   const std::string name = fmt::format("{}-v{}", scan_file(file, context.threads).fingerprint, kTokenFileVersion);
   const Path folder = token_cache_folder();
   // Tokens that came from no tokenizer serve every model.
   const auto cached = [&](bool tokenised) {
-    return folder / (name + (tokenised ? "-" + fingerprint_of(tokenizer) : "") + ".tokens");
+    if (tokenised && opening.tokenizer_fingerprint.empty())
+      opening.tokenizer_fingerprint = fingerprint_of(opening.tokenizer);
+    return folder / (name + (tokenised ? "-" + opening.tokenizer_fingerprint : "") + ".tokens");
   };
   const auto find = [&]() -> std::shared_ptr<const Corpus> {
     for (const bool tokenised : {false, true}) {
       const Path path = cached(tokenised);
-      if (exists(path)) return open_token_file(path, file.string(), context.vocabulary);
+      if (exists(path)) return open_token_file(path, file.string(), opening);
     }
     return nullptr;
   };
@@ -107,7 +107,7 @@ std::shared_ptr<const Corpus> open_json_corpus(const Path& file, const Tokenizer
   if (auto corpus = find()) return corpus;
 
   RowReader reader(file);
-  Encoder encoder(file, tokenizer, context.threads);
+  Encoder encoder(file, opening);
   TokenFileWriter writer(folder);
   Progress progress("reading " + file.filename().string(), reader.size(), context.show_progress);
   for (std::vector<RawRow> rows; !(rows = reader.next(kBatchBytesPerThread * context.threads)).empty();) {
@@ -119,7 +119,7 @@ std::shared_ptr<const Corpus> open_json_corpus(const Path& file, const Tokenizer
   if (!stamp_of(file).same_content(stamp)) fail("{} changed while it was being read", file.string());
   const Path path = cached(encoder.used_tokenizer());
   writer.commit(path, context.threads);
-  return open_token_file(path, file.string(), context.vocabulary);
+  return open_token_file(path, file.string(), opening);
 }
 
 }  // namespace mbridge::train

@@ -17,8 +17,9 @@ constexpr size_t kHeaderSize = 34;
 template <class Token>
 class MegatronCorpus final : public Corpus {
  public:
-  MegatronCorpus(const std::string& prefix, MappedFile index, const DataContext& context)
-      : index_(std::move(index)), tokens_(prefix + ".bin") {
+  MegatronCorpus(const std::string& prefix, MappedFile index, const Opening& opening)
+      : index_(std::move(index)), tokens_(prefix + ".bin", opening.files) {
+    const DataContext& context = opening.context;
     read_index(prefix);
     const Scan scan =
         scan_file(prefix + ".bin", context.threads, std::to_string(index_.text()[kMagic.size()]), highest);
@@ -30,8 +31,8 @@ class MegatronCorpus final : public Corpus {
   Row row(int64_t index) const override { return {start_of(index + 1) - start_of(index), 1, true}; }
 
   void read(int64_t index, int64_t start, std::span<int32_t> ids, std::span<int32_t> targets) const override {
-    const int64_t first = start_of(index) + start;
-    for (size_t i = 0; i < ids.size(); ++i) ids[i] = targets[i] = token(first + i);
+    std::ranges::copy(tokens_.read(start_of(index) + start, ids.size()), ids.begin());
+    std::ranges::copy(ids, targets.begin());
   }
 
   std::string identity() const override { return identity_; }
@@ -47,11 +48,9 @@ class MegatronCorpus final : public Corpus {
     return least < Token() ? std::numeric_limits<int64_t>::max() : most;
   }
 
-  int64_t token(int64_t position) const { return load<Token>(tokens_.text().data(), position); }
-
   int64_t start_of(int64_t document) const {
     const auto sequence = load<uint64_t>(marks_, document);
-    return (sequence == sequences_ ? tokens_.text().size() : load<uint64_t>(offsets_, sequence)) / sizeof(Token);
+    return (sequence == sequences_ ? tokens_.bytes() : load<uint64_t>(offsets_, sequence)) / sizeof(Token);
   }
 
   void read_index(const std::string& prefix) {
@@ -76,8 +75,8 @@ class MegatronCorpus final : public Corpus {
       require(load<uint64_t>(offsets_, i) == end && load<int32_t>(lengths, i) >= 0, "its sequences do not adjoin");
       end += load<int32_t>(lengths, i) * sizeof(Token);
     }
-    if (end != tokens_.text().size())
-      fail("{0}.bin has {1} bytes, but {0}.idx describes {2}. Copy both again.", prefix, tokens_.text().size(), end);
+    if (end != tokens_.bytes())
+      fail("{0}.bin has {1} bytes, but {0}.idx describes {2}. Copy both again.", prefix, tokens_.bytes(), end);
     require(load<uint64_t>(marks_) == 0 && load<uint64_t>(marks_, documents_) == sequences_,
             "its documents do not cover its sequences");
     for (int64_t i = 0; i < documents_; ++i)
@@ -86,16 +85,16 @@ class MegatronCorpus final : public Corpus {
   }
 
   void fail_at_first_stray(const std::string& prefix, int64_t vocabulary) const {
-    for (int64_t document = 0, position = 0; document < documents_; ++document) {
-      for (const int64_t end = start_of(document + 1); position < end; ++position) {
-        if (token(position) < 0 || token(position) >= vocabulary)
-          fail_outside_vocabulary(fmt::format("{}.bin, document {}", prefix, document), token(position), vocabulary);
+    for (int64_t document = 0; document < documents_; ++document) {
+      for (const int64_t id : tokens_.read(start_of(document), row(document).length)) {
+        if (id < 0 || id >= vocabulary)
+          fail_outside_vocabulary(fmt::format("{}.bin, document {}", prefix, document), id, vocabulary);
       }
     }
   }
 
   MappedFile index_;
-  MappedFile tokens_;
+  FileArray<Token> tokens_;
   uint64_t sequences_ = 0;
   int64_t documents_ = 0;
   const char* offsets_ = nullptr;
@@ -105,16 +104,16 @@ class MegatronCorpus final : public Corpus {
 
 }  // namespace
 
-std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const DataContext& context) {
+std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const Opening& opening) {
   const MappedFile index(prefix + ".idx");
   if (!index.text().starts_with(kMagic) || index.text().size() < kHeaderSize)
     fail("{}.idx is not the index of a Megatron dataset (MMIDIDX, version 1)", prefix);
   switch (const int type = load<uint8_t>(index.text().data(), kMagic.size())) {
-    case 1: return std::make_shared<MegatronCorpus<uint8_t>>(prefix, index, context);
-    case 3: return std::make_shared<MegatronCorpus<int16_t>>(prefix, index, context);
-    case 4: return std::make_shared<MegatronCorpus<int32_t>>(prefix, index, context);
-    case 5: return std::make_shared<MegatronCorpus<int64_t>>(prefix, index, context);
-    case 8: return std::make_shared<MegatronCorpus<uint16_t>>(prefix, index, context);
+    case 1: return std::make_shared<MegatronCorpus<uint8_t>>(prefix, index, opening);
+    case 3: return std::make_shared<MegatronCorpus<int16_t>>(prefix, index, opening);
+    case 4: return std::make_shared<MegatronCorpus<int32_t>>(prefix, index, opening);
+    case 5: return std::make_shared<MegatronCorpus<int64_t>>(prefix, index, opening);
+    case 8: return std::make_shared<MegatronCorpus<uint16_t>>(prefix, index, opening);
     default: fail("{}.idx has the element type {}, which is not one for token ids", prefix, type);
   }
 }

@@ -16,7 +16,7 @@ namespace {
 
 // Rows are packed a block at a time, and only the block in use is kept, so memory does not grow with the data.
 // Shuffling deals the rows into blocks once; each epoch then reorders the blocks, and the samples within each.
-constexpr int64_t kBlockRows = 1 << 16;
+constexpr int64_t kBlockRows = 1 << 14;
 
 struct Piece {
   const Corpus* corpus;
@@ -130,9 +130,9 @@ class RowSamples final : public Samples {
     warn(tally_.loss_cut_off, too_long + " and carry no loss within it, and are left out");
     warn(tally_.without_loss, "carry no loss, and are left out");
     if (per_epoch_ == 0) fail("{} has no row to learn from", name);
-    log::info("{}: {} rows{} make {} samples of {} tokens in all, {:.1f}% of dataset.seq_length on average", name,
-              row_count(), tally_.split > 0 ? fmt::format(", {} of them split,", tally_.split) : "", per_epoch_,
-              tally_.tokens, 100.0 * tally_.tokens / per_epoch_ / capacity_);
+    log::info("{}: rows {}{}, samples {}, tokens {}; samples are {:.1f}% full", name, row_count(),
+              tally_.split > 0 ? fmt::format(" ({} split)", tally_.split) : "", per_epoch_, tally_.tokens,
+              100.0 * tally_.tokens / per_epoch_ / capacity_);
   }
 
  private:

@@ -29,9 +29,12 @@ struct Footer {
   std::array<char, 16> identity;
 };
 
+int32_t id_of(uint32_t word) { return static_cast<int32_t>(word & ~kNoLoss); }
+uint64_t runs_of(Kind kind) { return kind == Kind::relabelled ? 2 : 1; }
+
 class TokenFile final : public Corpus {
  public:
-  explicit TokenFile(const Path& path) : file_(path) {
+  TokenFile(const Path& path, std::shared_ptr<FileSet> files) : file_(path), words_(path, std::move(files)) {
     const std::string_view all = file_.text();
     if (all.size() >= sizeof footer_) footer_ = load<Footer>(&all[all.size() - sizeof footer_]);
     if (all.size() != footer_.words * sizeof(uint32_t) + footer_.rows * sizeof(Entry) + sizeof footer_)
@@ -47,42 +50,40 @@ class TokenFile final : public Corpus {
 
   void read(int64_t index, int64_t start, std::span<int32_t> ids, std::span<int32_t> targets) const override {
     const Entry found = entry(index);
-    const uint64_t to_labels = found.kind == Kind::relabelled ? found.length : 0;
-    for (size_t i = 0; i < ids.size(); ++i) {
-      ids[i] = word(found.offset + start + i) & ~kNoLoss;
-      const uint32_t label = word(found.offset + to_labels + start + i);
-      targets[i] = (label & kNoLoss) != 0 ? kNoLabel : static_cast<int32_t>(label);
-    }
+    std::vector<uint32_t> words = words_.read(found.offset + start, ids.size());
+    std::ranges::transform(words, ids.begin(), id_of);
+    if (found.kind == Kind::relabelled) words = words_.read(found.offset + found.length + start, ids.size());
+    std::ranges::transform(words, targets.begin(),
+                           [](uint32_t word) { return word < kNoLoss ? id_of(word) : kNoLabel; });
   }
 
   std::string identity() const override { return {footer_.identity.begin(), footer_.identity.end()}; }
 
   void check_vocabulary(const std::string& source, int64_t vocabulary) const {
     if (std::cmp_less(footer_.highest_id, vocabulary)) return;
-    for (uint64_t index = 0, position = 0; index < footer_.rows; ++index) {
-      for (const uint64_t end = index + 1 < footer_.rows ? entry(index + 1).offset : footer_.words; position < end;
-           ++position) {
-        const int64_t id = word(position) & ~kNoLoss;
-        if (id >= vocabulary)
-          fail_outside_vocabulary(fmt::format("{}, line {}", source, entry(index).line), id, vocabulary);
+    for (uint64_t index = 0; index < footer_.rows; ++index) {
+      const Entry found = entry(index);
+      for (const uint32_t word : words_.read(found.offset, found.length * runs_of(found.kind))) {
+        if (id_of(word) >= vocabulary)
+          fail_outside_vocabulary(fmt::format("{}, line {}", source, found.line), id_of(word), vocabulary);
       }
     }
   }
 
  private:
-  uint32_t word(uint64_t position) const { return load<uint32_t>(file_.text().data(), position); }
   Entry entry(uint64_t index) const {
     return load<Entry>(file_.text().data() + footer_.words * sizeof(uint32_t), index);
   }
 
-  MappedFile file_;
+  MappedFile file_;  // for its entries
+  FileArray<uint32_t> words_;
   Footer footer_{};
 };
 
 }  // namespace
 
 void TokenFileWriter::add(const TokenRow& row, int64_t line) {
-  const size_t length = row.words.size() / (row.kind == Kind::relabelled ? 2 : 1);
+  const size_t length = row.words.size() / runs_of(row.kind);
   const std::span labels = std::span(row.words).last(length);
   uint32_t first_target = 1;
   while (first_target < length && (labels[first_target] & kNoLoss) != 0) ++first_target;
@@ -121,9 +122,9 @@ void TokenFileWriter::commit(const Path& destination, int threads) {
   file_.commit(destination);
 }
 
-std::shared_ptr<const Corpus> open_token_file(const Path& path, const std::string& source, int64_t vocabulary) {
-  auto file = std::make_shared<TokenFile>(path);
-  file->check_vocabulary(source, vocabulary);
+std::shared_ptr<const Corpus> open_token_file(const Path& path, const std::string& source, const Opening& opening) {
+  auto file = std::make_shared<TokenFile>(path, opening.files);
+  file->check_vocabulary(source, opening.context.vocabulary);
   return file;
 }
 

@@ -41,6 +41,6 @@ class TokenFileWriter {
 };
 
 // `source` names the file of rows in messages.
-std::shared_ptr<const Corpus> open_token_file(const Path& path, const std::string& source, int64_t vocabulary);
+std::shared_ptr<const Corpus> open_token_file(const Path& path, const std::string& source, const Opening& opening);
 
 }  // namespace mbridge::train

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from rows import Chat, Message, function_of
+from tagged_chats import REASONING_KEYS, in_other_form, shape_of, tag, tagged, with_calls
 from traced_template import Rendering, Span, TracedTemplate
 
 QUESTION = {"role": "user", "content": "Question"}
@@ -25,7 +26,7 @@ def any_of(words: list[str]) -> str:
 
 
 class AssistantSpans:
-    def __init__(self, tokenizer: Any, stop_tokens: list[str]) -> None:
+    def __init__(self, tokenizer: Any, stop_tokens: list[str], warnings: set[str]) -> None:
         self.tokenizer = tokenizer
         self.template = cache(TracedTemplate)
         # Some templates write the date, which must not change between two renderings.
@@ -35,19 +36,37 @@ class AssistantSpans:
         self.stop = re.compile(any_of(stop_tokens))
         self.next_stop = re.compile(rf"\s*(?:{any_of(stop_tokens)})")
         self.word = re.compile(r"<[^<>\s]+>|\[/?\w+\]|\w+|.", re.DOTALL)
-        self.checked_shapes: set[str] = set()
+        self.forms: dict[int, bool] = {}  # for each checked shape of chat, whether its calls need the other form
+        self.warnings = warnings
 
     def find(self, chat: Chat) -> tuple[str, list[Span]]:
-        shape = repr([[(each["role"], bool(each["content"]), *each) for each in chat.messages], *chat.variables])
-        is_new = shape not in self.checked_shapes
-        text, spans = self.locate(chat)
-        self.check_tools(chat, text)
+        shape = shape_of(chat)
+        is_new = shape not in self.forms
         if is_new:
-            if text != self.tokenizer.apply_chat_template(chat.messages, tokenize=False, **self.clock | chat.variables):
-                raise unclear("writes another text when it is traced")
-            self.check_with_tags(chat)
-            self.checked_shapes.add(shape)
+            self.forms[shape] = self.needs_other_form(chat)
+        if self.forms[shape]:
+            chat = with_calls(chat, in_other_form)
+        text, spans = self.locate(chat)
+        if is_new and text != self.tokenizer.apply_chat_template(
+            chat.messages, tokenize=False, **self.clock | chat.variables
+        ):
+            raise unclear("writes another text when it is traced")
+        for name in (function_of(tool)["name"] for tool in chat.variables.get("tools", [])):
+            if name not in text:
+                raise ValueError(f"the chat template leaves out the tool {name}")
         return text, spans
+
+    def needs_other_form(self, chat: Chat) -> bool:
+        """Templates want a call's arguments either as an object or as JSON in a string, and garble the other."""
+        try:
+            self.check(tagged(chat))
+        except ValueError as fault:
+            try:
+                self.check(with_calls(tagged(chat), in_other_form))
+            except ValueError:
+                raise fault from None
+            return True
+        return False
 
     def render(self, messages: list[Message], chat: Chat, prompted: bool = False) -> Rendering:
         template = self.template(self.tokenizer.get_chat_template(None, chat.variables.get("tools")))
@@ -96,12 +115,9 @@ class AssistantSpans:
     def generation_prompt(self, messages: list[Message], chat: Chat) -> str:
         """What asking for an answer adds, from the end of the last message's own text."""
         plain, prompted = self.render(messages, chat), self.render(messages, chat, prompted=True)
-        if len(messages) - 1 not in plain.turns:
-            raise unclear(f"does not write message {len(messages)} in a loop over the messages")
-        end = plain.turns[len(messages) - 1][-1][1]
-        if prompted.text[:end] != plain.text[:end]:
-            raise unclear("rewrites the conversation when it adds a generation prompt")
-        return prompted.text[end:]
+        # Some templates always add the prompt, and some write a question outside their loop.
+        ends = [end for _, end in plain.turns.get(len(messages) - 1, [])[-1:]]
+        return prompted.text[min([self.shared_start(plain.text, prompted.text), *ends]) :]
 
     def shared_start(self, prompt: str, turn: str) -> int:
         """In whole words and tags, so that a prompt's `<think>` does not claim the `<` of an answer's `<b>`."""
@@ -128,38 +144,22 @@ class AssistantSpans:
             return following.end()
         return start + len(turn) if turn.endswith(self.markers) else end
 
-    @staticmethod
-    def check_tools(chat: Chat, text: str) -> None:
-        """Templates pass in silence over what they do not know."""
-        calls = [function_of(call) for message in chat.messages for call in message.get("tool_calls", [])]
-        for function in [*calls, *map(function_of, chat.variables.get("tools", []))]:
-            if function["name"] not in text:
-                raise ValueError(f"the chat template leaves out the tool {function['name']}, or a call of it")
-        for arguments in (call.get("arguments") for call in calls):
-            if isinstance(arguments, str) and '"' in arguments and json.dumps(arguments, ensure_ascii=False) in text:
-                raise ValueError("the chat template quotes a call's arguments again. Give them as an object.")
-
-    def check_with_tags(self, chat: Chat) -> None:
-        """Locates the turns again with a tag in place of each text, where a wrong mask cannot go unseen."""
-        messages = [dict(message) for message in chat.messages]
-        for index, message in enumerate(messages):
-            if message["content"]:
-                message["content"] = f"Tag{index}Tag"
-            if "tool_calls" in message:
-                message["tool_calls"] = [renamed(call, f"Call{index}Call") for call in message["tool_calls"]]
-        text, spans = self.locate(Chat(messages, chat.trained, chat.variables))
+    def check(self, chat: Chat) -> None:
+        """Takes a tagged chat, in which neither a wrong mask nor a part that the template passes over can hide."""
+        text, spans = self.locate(chat)
         trained_text = "\n".join(text[start:end] for start, end in spans)
-        for index, message in enumerate(messages):
+        for index, message in enumerate(chat.messages):
             name = f"message {index + 1} ({message['role']})"
-            for key, tag in (("content", f"Tag{index}Tag"), ("tool_calls", f"Call{index}Call")):
+            parts = ["content"] if message["content"] else []
+            if "tool_calls" in message:
                 # Beside a call, the content is often reasoning, which templates drop from earlier turns.
-                if not message.get(key) or (key == "content" and "tool_calls" in message and tag not in text):
-                    continue
-                if tag not in text:
-                    raise ValueError(f"the chat template leaves out the {key} of {name}")
-                if (tag in trained_text) != (index in chat.trained):
+                parts = ["tool_calls", "arguments", *(part for part in parts if tag(part, index) in text)]
+            for part in parts:
+                if tag(part, index) not in text or f'\\"{tag(part, index)}' in text:
+                    raise ValueError(f"the chat template leaves out or garbles the {part} of {name}")
+                if (tag(part, index) in trained_text) != (index in chat.trained):
                     raise unclear(f"writes {name} {'outside' if index in chat.trained else 'within'} their turns")
-
-
-def renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
-    return call | ({"function": call["function"] | {"name": name}} if "function" in call else {"name": name})
+        last = len(chat.messages) - 1
+        for key in REASONING_KEYS:
+            if chat.messages[last].get(key) and tag(key, last) not in text:
+                self.warnings.add(f"the chat template does not write a message's {key}, so that is not trained on")

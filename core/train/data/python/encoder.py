@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from assistant_spans import AssistantSpans
 from rows import Chat, Message, Row, Text, read_row
@@ -35,6 +35,7 @@ class Encoder:
             self.tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
         self.start_text: str | None = self.tokenizer.bos_token
         self.end_of_text: int | None = self.tokenizer.eos_token_id
+        self.warnings: set[str] = set()
         settings = folder / "generation_config.json"
         listed = json.loads(settings.read_bytes()).get("eos_token_id") if settings.exists() else None
         stops = {self.end_of_text, *(listed if isinstance(listed, list) else [listed])}
@@ -44,19 +45,32 @@ class Encoder:
     def assistant_spans(self) -> AssistantSpans:
         # A config may name an id that is an ordinary word to this tokenizer.
         added = self.tokenizer.added_tokens_decoder
-        return AssistantSpans(self.tokenizer, [added[token].content for token in self.stop_tokens if token in added])
+        stops = [added[token].content for token in self.stop_tokens if token in added]
+        return AssistantSpans(self.tokenizer, stops, self.warnings)
 
     def describe(self) -> dict[str, Any]:
         has_template = bool(self.tokenizer.chat_template)
         return {"has_chat_template": has_template, "end_of_text": self.end_of_text, "stop_tokens": self.stop_tokens}
 
+    def needs_frame(self, text: str) -> bool:
+        """A text that was written out with its start token must not get a second."""
+        return not (self.start_text and text.startswith(self.start_text))
+
     def tokenise(self, text: str, framed: bool) -> Any:
-        # A text that was written out with its start token must not get a second.
-        framed = framed and not (self.start_text and text.startswith(self.start_text))
         return self.tokenizer(text, add_special_tokens=framed, return_attention_mask=False, verbose=False)
 
+    @cached_property
+    def plain_backend(self) -> Any:
+        """The Rust tokenizer, unless the class does more than call it. It is faster when it keeps no offsets."""
+        if type(self.tokenizer)._encode_plus is not PreTrainedTokenizerFast._encode_plus:
+            return None
+        self.tokenise("", framed=False)  # turns off any truncation and padding that its file asks for
+        return self.tokenizer.backend_tokenizer
+
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenise(text, framed=True)["input_ids"])
+        if self.plain_backend is None:
+            return list(self.tokenise(text, self.needs_frame(text))["input_ids"])
+        return list(self.plain_backend.encode_batch_fast([text], add_special_tokens=self.needs_frame(text))[0].ids)
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         self.require_template()
@@ -78,15 +92,17 @@ class Encoder:
     def encode_text(self, row: Text) -> bytes:
         if not row.text:
             return as_words(MASKED, [], [])
-        whole = (row.prompt or "") + row.text
-        tokens = self.tokenise(whole, framed=True)
-        ids = tokens["input_ids"]
-        if self.end_of_text is not None and ids[-1:] != [self.end_of_text]:
-            ids = [*ids, self.end_of_text]
         if row.prompt is None:
+            ids = self.with_end(self.encode(row.text))
             return as_words(PLAIN_TEXT, ids, [(0, len(ids))])
+        whole = row.prompt + row.text
+        tokens = self.tokenise(whole, self.needs_frame(whole))
+        ids = self.with_end(tokens["input_ids"])
         first, _ = tokens_within(tokens, [(len(row.prompt), len(whole))])[0]
         return as_words(MASKED, ids, [(first, len(ids))])
+
+    def with_end(self, ids: list[int]) -> list[int]:
+        return ids if self.end_of_text is None or ids[-1:] == [self.end_of_text] else [*ids, self.end_of_text]
 
     def encode_chat(self, chat: Chat) -> bytes:
         if not chat.trained:

@@ -52,7 +52,7 @@ def typed(fields: Row, key: str, kind: type, default: Any = None) -> Any:
     if value is None:
         raise ValueError(f"{key} is missing beside {', '.join(fields) or 'nothing'}")
     if not isinstance(value, kind):
-        expected = {str: "a string", list: "a list", dict: "an object"}[kind]
+        expected = {"str": "a string", "list": "a list", "dict": "an object"}[kind.__name__]
         raise ValueError(f"{key} should be {expected}, but is {json.dumps(value):.80}")
     return value
 

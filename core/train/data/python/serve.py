@@ -51,7 +51,7 @@ def encode_task(task: tuple[int, list[bytes]]) -> tuple[Head, bytes]:
             encoded.append(encoder().encode_row(json.loads(row)))
         except Exception as error:  # a template may raise anything
             return {"bad_row": number, "fault": explain(error)}, b""
-    return {}, b"".join(encoded)
+    return {"warnings": list(encoder().warnings)}, b"".join(encoded)
 
 
 def encode_rows(payload: bytes, workers: int) -> tuple[Head, bytes]:
@@ -64,12 +64,13 @@ def encode_rows(payload: bytes, workers: int) -> tuple[Head, bytes]:
             size = 0
         tasks[-1][1].append(row)
         size += len(row)
-    encoded = []
-    for fault, words in pool(workers).map(encode_task, tasks) if len(tasks) > 1 else map(encode_task, tasks):
-        if fault:
-            return fault, b""
+    encoded, warnings = [], set()
+    for head, words in pool(workers).map(encode_task, tasks) if len(tasks) > 1 else map(encode_task, tasks):
+        if "bad_row" in head:
+            return head, b""
         encoded.append(words)
-    return {}, b"".join(encoded)
+        warnings.update(head["warnings"])
+    return {"warnings": sorted(warnings)}, b"".join(encoded)
 
 
 def answer(request: Head, payload: bytes) -> tuple[Head, bytes]:
