@@ -46,8 +46,12 @@ class Context : public OpContext {
   int threads() const { return pool_.size(); }
   PackingSpace& packing_space(int thread) const { return spaces_[thread]; }
 
-  // Into how many equal parts to cut each of `count` equal jobs, so that all threads get as many.
-  int64_t parts_to_balance(int64_t count) const { return threads() / std::gcd<int64_t>(threads(), count); }
+  // Into how many equal parts to cut each of `count` equal jobs, so that threads idle at most an eighth of the time.
+  int64_t parts_to_balance(int64_t count) const {
+    int64_t parts = 1;
+    while (8 * count * parts < 7 * round_up(count * parts, threads())) ++parts;
+    return parts;
+  }
 
   // Rows start on cache lines, and have room for whole vectors.
   PerThread scratch_per_thread(DType dtype, int64_t rows, int64_t width) {

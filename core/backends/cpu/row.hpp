@@ -38,14 +38,25 @@ class Row {
     const Row row = *this;
     for (int64_t i = 0; i < row.width_; i += lanes) row.set(i, value(i));
   }
-  MBRIDGE_INLINE void assign(Row from, float scale = 1) const {
+  MBRIDGE_INLINE void assign(Row from) const {
+    if (!narrow_ || !from.narrow_) return assign(from, 1);
+    for (int64_t i = 0; i < width_; i += 2 * int64_t{lanes}) {
+      store_bits(halves() + i, load_bits<Words>(from.halves() + i, from.width_ - i), width_ - i);
+    }
+  }
+  MBRIDGE_INLINE void assign(Row from, float scale) const {
     fill([=](int64_t i) { return scale * from[i]; });
   }
   MBRIDGE_INLINE void add(Row from, float scale = 1) const {
     fill([=, old = *this](int64_t i) { return old[i] + scale * from[i]; });
   }
   void clear() const {
-    if (width_ > 0) memset(data_, 0, width_ * (narrow_ ? 2 : 4));
+    if (width_ > 0) memset(data_, 0, bytes());
+  }
+
+  // For rows that the processor cannot foresee.
+  MBRIDGE_INLINE void prefetch() const {
+    for (int64_t byte = 0; byte < bytes(); byte += 64) __builtin_prefetch(static_cast<char*>(data_) + byte);
   }
 
   float element(int64_t i) const { return narrow_ ? float(halves()[i]) : floats()[i]; }
@@ -58,6 +69,7 @@ class Row {
   }
 
  private:
+  int64_t bytes() const { return width_ * (narrow_ ? 2 : 4); }
   BFloat16* halves() const { return static_cast<BFloat16*>(data_); }
   float* floats() const { return static_cast<float*>(data_); }
 

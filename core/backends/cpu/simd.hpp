@@ -5,6 +5,7 @@
 #endif
 
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 #include "core/precision/formats.hpp"
@@ -132,18 +133,29 @@ MBRIDGE_INLINE float max_of(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// 2^n e^r, with a Taylor series for e^r: degree 6 is off by 2e-7, and degree 4, which serves BF16, by 6e-5.
-template <int Degree = 6>
+// 2^n e^r, with a Taylor series for e^r that is off by 2e-7.
 MBRIDGE_INLINE Floats exp(Floats x) {
   constexpr float rounder = 0x1.8p23F + 127;  // leaves n's biased exponent in the low bits of a sum
   constexpr float series[] = {1, 1, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720};
   x = min(all(89), max(all(-88), x));  // the ends give infinity and zero
-  const Floats shifted = x * 1.44269504F + rounder, n = shifted - rounder;
-  const Floats r = Degree > 4 ? x - n * 0.693359375F + n * 2.12194440e-4F : x - n * 0.693147181F;
-  Floats total = all(series[Degree]);
+  const Floats shifted = x * std::numbers::log2e_v<float> + rounder, n = shifted - rounder;
+  const Floats r = x - n * 0.693359375F + n * 2.12194440e-4F;  // ln 2 in two parts
+  Floats total = all(series[6]);
   MBRIDGE_UNROLLED
-  for (int i = Degree - 1; i >= 0; --i) total = total * r + series[i];
+  for (int i = 5; i >= 0; --i) total = total * r + series[i];
   return total * Floats(Words(shifted) << 23);
+}
+
+// 2^x, as exact as a T that it is rounded to. The cubic is a fit on [0, 1] that is off by 9e-5.
+template <class T>
+MBRIDGE_INLINE Floats exp2_for(Floats x) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 2) {
+    const Floats r = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(0xffff, 1 + r * (0.695117F + r * (0.227645F + r * 0.077067F)), x);
+  }
+#endif
+  return exp(x * std::numbers::ln2_v<float>);
 }
 
 MBRIDGE_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }

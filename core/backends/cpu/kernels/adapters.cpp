@@ -41,10 +41,7 @@ void compute(Context& context, const ops::Dropout& op) {
   for_each_row(context, op.x, [&](int64_t t, int64_t) {
     const Row x(op.x, t);
     Row(op.y, t).fill([&](int64_t i) {
-      float noise[lanes];
-      for (int lane = 0; lane < lanes; ++lane)
-        noise[lane] = ops::rounding_noise(op.seed, false, t * x.width() + i + lane);
-      return load(noise) < op.probability ? all(0) : scale * x[i];
+      return rounding_noise(op.seed, false, t * x.width() + i) < op.probability ? all(0) : scale * x[i];
     });
   });
 }

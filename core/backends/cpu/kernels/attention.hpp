@@ -6,6 +6,9 @@
 // What both passes of attention share. They work on tiles of queries, and never hold more than a block of scores.
 namespace mbridge::cpu {
 
+// Scores are kept times this, since powers of two are cheaper than those of e.
+constexpr float log2_e = std::numbers::log2e_v<float>;
+
 // The rows of a document that hold keys.
 inline Span keys_of(const ops::Attention& op, int64_t document) {
   if (!op.key_counts) return range_at(op.documents.offsets, document);
@@ -56,7 +59,10 @@ class QueryTile {
   // Copies the tile's rows of a tensor into a matrix of scratch, padded as a left factor.
   Tensor gather(const Tensor& tensor, const Tensor& room) const {
     const Tensor padded = corner_of(room, rows(), round_up(tensor.width, lanes));
-    for_each_query([&](int64_t row, int64_t t, int64_t h) { Row(padded, row).assign(Row(tensor, t, h)); });
+    for_each_query([&](int64_t row, int64_t t, int64_t h) {
+      if (t + 4 < tokens_.end) Row(tensor, t + 4, h).prefetch();
+      Row(padded, row).assign(Row(tensor, t, h));
+    });
     return corner_of(room, rows(), tensor.width);
   }
 
@@ -68,6 +74,11 @@ class QueryTile {
   int64_t first_own_key_, behind_, ahead_;  // a token sees so many keys on either side of its own
 };
 
+template <class Use>
+MBRIDGE_INLINE void with_operand_type(DType operands, const Use& use) {
+  multiplies_pairs&& operands == DType::bf16 ? use(BFloat16{}) : use(float{});
+}
+
 // Sets the scores outside `seen` to minus infinity, up to the end of the last vector.
 MBRIDGE_INLINE void mask_scores(float* scores, int64_t count, Span seen) {
   const auto begin = static_cast<int32_t>(std::clamp<int64_t>(seen.begin, 0, count));
@@ -77,12 +88,6 @@ MBRIDGE_INLINE void mask_scores(float* scores, int64_t count, Span seen) {
   for (int64_t i = end - end % lanes; i < count; i += lanes) {
     store(scores + i, count_from(i) < end ? load(scores + i) : all(-INFINITY));
   }
-}
-
-// As exact as the operands, T, that it is rounded to.
-template <class T>
-MBRIDGE_INLINE Floats exp_for(Floats x) {
-  return exp < sizeof(T) == 2 ? 4 : 6 > (x);
 }
 
 }  // namespace mbridge::cpu

@@ -16,7 +16,7 @@ template <class T>
 void differentiate_softmax(const float* scores, const float* dweights, RowStatistics of, int64_t count, float scale,
                            T* weights, T* dscores) {
   for (int64_t i = 0; i < count; i += lanes) {
-    const Floats weight = exp_for<T>(load(scores + i) - load(of.log_sums + i));
+    const Floats weight = exp2_for<T>(load(scores + i) - load(of.log_sums + i));
     store(weights + i, weight);
     store(dscores + i, weight * scale * (load(dweights + i) - load(of.means + i)));
   }
@@ -84,12 +84,13 @@ class AttentionBackwardPass {
       return std::pair{pack_right(as_is(rows), operands_, panels_[thread].at<float>(place)),
                        pack_right(transposed(rows), operands_, panels_[thread].at<float>(place + 1))};
     };
+    tile.for_each_query([&](int64_t, int64_t t, int64_t h) { Row(f_.y, t, h).prefetch(); });
     const auto [q, q_transposed] = both_ways(f_.q, 0);
     const auto [dy, dy_transposed] = both_ways(op_.dy, 2);
     clear(corner_of(statistics_[thread], 2, round_up(tile.rows(), lanes)));
     const RowStatistics statistics{statistics_[thread].at<float>(0), statistics_[thread].at<float>(1)};
     tile.for_each_query([&](int64_t row, int64_t t, int64_t h) {
-      statistics.log_sums[row] = *f_.log_sums.at<float>(t, h);
+      statistics.log_sums[row] = *f_.log_sums.at<float>(t, h) * log2_e;
       statistics.means[row] = dot(Row(op_.dy, t, h), Row(f_.y, t, h));
     });
     return {q, q_transposed, dy, dy_transposed, statistics};
@@ -107,17 +108,16 @@ class AttentionBackwardPass {
       const auto left = [&](const Tensor& all) {
         return pack_left(as_is(rows_in(all, some)), operands_, left_[thread].at<float>());
       };
-      multiply_packed(left(all_k), packed.q_transposed.from(0, rows.begin, operands_), {scores, {}, f_.scale});
+      multiply_packed(left(all_k), packed.q_transposed.from(0, rows.begin, operands_), {scores, {}, f_.scale * log2_e});
       multiply_packed(left(all_v), packed.dy_transposed.from(0, rows.begin, operands_), {dweights});
       for (int64_t r = 0; r < some.size(); ++r) {
         const Span seeing = tile.rows_seeing({first + r, first + r + 1});
         mask_scores(scores.at<float>(r), rows.size(), {seeing.begin - rows.begin, seeing.end - rows.begin});
-        const auto as = [&]<class T>(T) {
+        with_operand_type(operands_, [&]<class T>(T) {
           const int64_t key = first + r - keys.begin;
           differentiate_softmax(scores.at<float>(r), dweights.at<float>(r), statistics, rows.size(), f_.scale,
                                 weights.at<T>(key), dscores.at<T>(key));
-        };
-        operands_ == DType::bf16 ? as(BFloat16{}) : as(float{});
+        });
       }
     }
   }

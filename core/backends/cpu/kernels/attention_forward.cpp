@@ -10,22 +10,27 @@ constexpr int64_t forward_tile_rows = 768, score_rows = 24, key_chunk = 512;
 
 // A row's softmax so far.
 struct RunningSoftmax {
-  float top, total;
+  Floats totals;  // added up only at the end
+  float top, earlier_top;
 
-  // Turns scores into weights, and returns what the earlier ones shrink by.
-  template <class T>
-  float take(const float* scores, int64_t count, T* weights) {
-    Floats tops = all(top), sums{};
+  MBRIDGE_INLINE void find_top(const float* scores, int64_t count) {
+    Floats tops = all(top);
     for (int64_t i = 0; i < count; i += lanes) tops = max(load(scores + i), tops);
-    const float new_top = max_of(tops), shrink = exp(all(top - new_top))[0];
+    earlier_top = std::exchange(top, max_of(tops));
+  }
+
+  // Turns scores into weights, and shrinks the sums of earlier ones to fit the new top.
+  template <class T>
+  MBRIDGE_INLINE void weigh(const float* scores, int64_t count, T* weights, Row sums) {
+    const Floats tops = all(top), shrink = exp2_for<T>(earlier_top - tops);
+    Floats total = totals * shrink;
     for (int64_t i = 0; i < count; i += lanes) {
-      const Floats weight = exp_for<T>(load(scores + i) - new_top);
+      const Floats weight = exp2_for<T>(load(scores + i) - tops);
       store(weights + i, weight);
-      sums += weight;
+      total += weight;
     }
-    top = new_top;
-    total = total * shrink + sum_of(sums);
-    return shrink;
+    totals = total;
+    sums.fill([=](int64_t i) { return shrink * sums[i]; });
   }
 };
 
@@ -36,7 +41,7 @@ class AttentionPass {
         operands_(operand_type(op.q.dtype)),
         queries_(context.scratch_per_thread(operands_, tile_rows, op.q.width)),
         outputs_(context.scratch_per_thread(DType::f32, tile_rows, op.v.width)),
-        softmaxes_(context.scratch_per_thread(DType::f32, 1, 2 * tile_rows)),
+        softmaxes_(context.scratch_per_thread(DType::f32, 1, tile_rows * int64_t{sizeof(RunningSoftmax) / 4})),
         keys_(context.scratch_per_thread(DType::f32, 1, panel_words(op.k.width, key_chunk, operands_))),
         values_(context.scratch_per_thread(DType::f32, 1, panel_words(key_chunk, op.v.width, operands_))),
         scores_(context.scratch_per_thread(DType::f32, score_rows, key_chunk + 32)),
@@ -47,15 +52,17 @@ class AttentionPass {
     auto* softmaxes = softmaxes_[thread].at<RunningSoftmax>();
     clear(y);
     tile.for_each_query([&](int64_t row, int64_t, int64_t h) {
-      softmaxes[row] = op_.sinks ? RunningSoftmax{op_.sinks.at<float>()[h], 1} : RunningSoftmax{-FLT_MAX, 0};
+      softmaxes[row] =
+          op_.sinks ? RunningSoftmax{{1}, op_.sinks.at<float>()[h] * log2_e} : RunningSoftmax{{}, -FLT_MAX};
     });
     const Span seen = tile.keys_seen({0, tile.rows()});
     for (int64_t first = seen.begin; first < seen.end; first += key_chunk) {
       take_chunk(tile, {first, std::min(seen.end, first + key_chunk)}, q, y, thread);
     }
     tile.for_each_query([&](int64_t row, int64_t t, int64_t h) {
-      Row(op_.y, t, h).assign(Row(y, row), 1 / softmaxes[row].total);
-      if (op_.log_sums) *op_.log_sums.at<float>(t, h) = softmaxes[row].top + std::log(softmaxes[row].total);
+      const float total = sum_of(softmaxes[row].totals);
+      Row(op_.y, t, h).assign(Row(y, row), 1 / total);
+      if (op_.log_sums) *op_.log_sums.at<float>(t, h) = softmaxes[row].top / log2_e + std::log(total);
     });
   }
 
@@ -72,15 +79,16 @@ class AttentionPass {
       const int64_t first = chunk.begin + skipped, count = std::min(seen.end, chunk.end) - first;
       const Tensor scores = corner_of(scores_[thread], rows.size(), round_up(count, lanes));
       const Tensor weights = corner_of(weights_[thread], rows.size(), count), sums = rows_in(y, rows);
-      multiply_packed(rows_in(q, rows), keys.from(0, skipped, operands_), {scores, {}, op_.scale});
+      multiply_packed(rows_in(q, rows), keys.from(0, skipped, operands_), {scores, {}, op_.scale * log2_e});
       for (int64_t r = 0; r < rows.size(); ++r) {
         const Span visible = tile.keys_seen({top + r, top + r + 1});
-        auto* row = scores.at<float>(r);
-        mask_scores(row, count, {visible.begin - first, visible.end - first});
-        const float shrink = operands_ == DType::bf16 ? softmaxes[top + r].take(row, count, weights.at<BFloat16>(r))
-                                                      : softmaxes[top + r].take(row, count, weights.at<float>(r));
-        Row(sums, r).assign(Row(sums, r), shrink);
+        mask_scores(scores.at<float>(r), count, {visible.begin - first, visible.end - first});
+        softmaxes[top + r].find_top(scores.at<float>(r), count);
       }
+      with_operand_type(operands_, [&]<class T>(T) {
+        for (int64_t r = 0; r < rows.size(); ++r)
+          softmaxes[top + r].weigh(scores.at<float>(r), count, weights.at<T>(r), Row(sums, r));
+      });
       multiply_packed(weights, values.from(skipped, 0, operands_), {sums, sums});
     }
   }
@@ -97,8 +105,11 @@ void compute(Context& context, const ops::Attention& op) {
   require_floats(op.q);
   context.note("flash attention");
   context.note(product_kernel_name(op.q.dtype));
-  const int64_t most_tokens = QueryTile::tokens_for(op, forward_tile_rows), documents = op.documents.count();
-  const AttentionPass pass(context, op, most_tokens * (op.q.heads / op.k.heads));
+  const AttentionPass pass(context, op, QueryTile::tokens_for(op, forward_tile_rows) * (op.q.heads / op.k.heads));
+  // Many threads need smaller tiles, to have a few each.
+  const int64_t tile_rows =
+      std::clamp(op.q.rows * op.q.heads / 4 / context.threads(), 4 * score_rows, forward_tile_rows);
+  const int64_t most_tokens = QueryTile::tokens_for(op, tile_rows), documents = op.documents.count();
   auto* first_tiles = context.scratch<int64_t>(documents + 1);
   if (context.preparing()) return;
   first_tiles[0] = 0;

@@ -2,6 +2,23 @@
 #include "core/backends/cpu/kernels/shared_ops.hpp"
 
 namespace mbridge::cpu {
+namespace {
+
+// Calls visit(j, slot) for each of a token's choices that has a row, while the next choice's rows are fetched.
+template <class Visit>
+MBRIDGE_INLINE void for_each_slot(const Tensor& slots, int64_t t, std::initializer_list<const Tensor*> fetched,
+                                  const Visit& visit) {
+  const int32_t* own = slots.at<int32_t>(t);
+  for (int64_t j = 0; j < slots.width; ++j) {
+    const int32_t next = j + 1 < slots.width ? own[j + 1] : t + 1 < slots.rows ? *slots.at<int32_t>(t + 1) : -1;
+    for (const Tensor* rows : fetched) {
+      if (next >= 0) Row(*rows, next).prefetch();
+    }
+    if (own[j] >= 0) visit(j, own[j]);
+  }
+}
+
+}  // namespace
 
 // A counting sort.
 template <>
@@ -29,10 +46,7 @@ void compute(Context& context, const ops::PlanDispatch& op) {
 template <>
 void compute(Context& context, const ops::Dispatch& op) {
   for_each_row(context, op.x, [&](int64_t t, int64_t) {
-    for (int64_t j = 0; j < op.slots.width; ++j) {
-      const int32_t slot = op.slots.at<int32_t>(t)[j];
-      if (slot >= 0) Row(op.rows, slot).assign(Row(op.x, t));
-    }
+    for_each_slot(op.slots, t, {&op.rows}, [&](int64_t, int32_t slot) { Row(op.rows, slot).assign(Row(op.x, t)); });
   });
 }
 
@@ -44,10 +58,9 @@ void compute(Context& context, const ops::Combine& op) {
     const Row total(totals[thread]);
     for (int64_t t = tokens.begin; t < tokens.end; ++t) {
       total.assign(Row(op.addend, t));
-      for (int64_t j = 0; j < op.slots.width; ++j) {
-        const int32_t slot = op.slots.at<int32_t>(t)[j];
-        if (slot >= 0) total.add(Row(op.rows, slot), op.weights ? op.weights.at<float>(t)[j] : 1);
-      }
+      for_each_slot(op.slots, t, {&op.rows}, [&](int64_t j, int32_t slot) {
+        total.add(Row(op.rows, slot), op.weights ? op.weights.at<float>(t)[j] : 1);
+      });
       Row(op.y, t).assign(total);
     }
   });
@@ -58,11 +71,11 @@ void compute(Context& context, const ops::CombineBackward& op) {
   const ops::Combine& f = op.forward;
   for_each_row(context, op.dy, [&](int64_t t, int64_t) {
     const Row dy(op.dy, t);
-    for (int64_t j = 0; j < f.slots.width; ++j) {
-      const int32_t slot = f.slots.at<int32_t>(t)[j];
-      op.dweights.at<float>(t)[j] = slot >= 0 ? dot(dy, Row(f.rows, slot)) : 0;
-      if (slot >= 0) Row(op.drows, slot).assign(dy, f.weights.at<float>(t)[j]);
-    }
+    Row(op.dweights, t).clear();
+    for_each_slot(f.slots, t, {&f.rows, &op.drows}, [&](int64_t j, int32_t slot) {
+      op.dweights.at<float>(t)[j] = dot(dy, Row(f.rows, slot));
+      Row(op.drows, slot).assign(dy, f.weights.at<float>(t)[j]);
+    });
   });
 }
 

@@ -100,6 +100,16 @@ BlockScheme scheme_of(const ops::Microscaled& matrix) {
   return matrix.format == ops::MicroFormat::nvfp4 ? kNvfp4 : kMxfp8;
 }
 
+// E2M1::stochastic for a vector. The format's steps are 0.5 below 2, 1 below 4, and 2 above.
+MBRIDGE_INLINE void encode_stochastically(Floats x, Floats noise, uint8_t* codes) {
+  const Floats size = min(max(x, -x), all(E2M1::largest()));
+  const Floats steps = size < 2 ? 2 * size : size < 4 ? size : size / 2;
+  const Ints whole = __builtin_convertvector(steps, Ints);
+  const Ints rounds_up = noise < steps - __builtin_convertvector(whole, Floats);
+  const Ints code = whole + ((size >= 2) & 2) + ((size >= 4) & 2) + (rounds_up & 1) + (Ints(x) >> 28 & 8);
+  for (int lane = 0; lane < lanes; ++lane) codes[lane] = static_cast<uint8_t>(code[lane]);
+}
+
 void microscale_square(const ops::Microscale& op, bool is_transpose, const Square& square, float outer) {
   const ops::Microscaled& out = is_transpose ? op.transposed : op.out;
   const BlockScheme scheme = scheme_of(out);
@@ -123,9 +133,9 @@ void microscale_square(const ops::Microscale& op, bool is_transpose, const Squar
     }
     uint8_t codes[square_side];
     if (!op.seed) encode_row(square, r, blocks, scales, scheme.element, codes);
-    for (int64_t i = 0; op.seed && i < blocks.columns; ++i) {
-      const float noise = ops::rounding_noise(*op.seed, is_transpose, row * padded_width + square.left + i);
-      codes[i] = E2M1::stochastic(square.values.at<float>(r)[i] / scales[i / kNvfp4.columns], noise).bits;
+    for (int64_t i = 0; op.seed && i < blocks.columns; i += lanes) {
+      encode_stochastically(load(square.values.at<float>(r) + i) / scales[i / kNvfp4.columns],
+                            rounding_noise(*op.seed, is_transpose, row * padded_width + square.left + i), codes + i);
     }
     pack_nibbles(codes, blocks.columns / 2, out.codes.at<uint8_t>(row, 0, square.left / 2));
   }

@@ -47,6 +47,13 @@ inline void add_shares(const Tensor& sums, int64_t shares, const Tensor& out, in
   Row(out, row, head).assign(total);
 }
 
+// That of the elements from `first` on.
+MBRIDGE_INLINE Floats rounding_noise(uint64_t seed, bool transposed, int64_t first) {
+  float noise[lanes];
+  for (int lane = 0; lane < lanes; ++lane) noise[lane] = ops::rounding_noise(seed, transposed, first + lane);
+  return load(noise);
+}
+
 // Of a tensor that is left out, nothing.
 inline Tensor columns_in(const Tensor& tensor, Span columns) {
   return tensor ? tensor.slice_columns(columns.begin, columns.size()) : tensor;
