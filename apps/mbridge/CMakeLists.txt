@@ -1,8 +1,8 @@
 add_executable(mbridge
-  command.cpp export.cpp flags.cpp import.cpp inspect.cpp job.cpp main.cpp merge_lora.cpp plugins.cpp
-  quantize.cpp selftest.cpp strip.cpp
-  verify.cpp)
-target_link_libraries(mbridge PRIVATE mbridge_bridge mbridge_parallel mbridge_selftest CLI11::CLI11)
+  command.cpp dry_run.cpp export.cpp flags.cpp generate.cpp import.cpp inspect.cpp job.cpp logits.cpp main.cpp
+  merge_lora.cpp plugins.cpp quantize.cpp running.cpp selftest.cpp strip.cpp train.cpp verify.cpp)
+target_link_libraries(mbridge PRIVATE mbridge_selftest mbridge_train CLI11::CLI11)
 set_target_properties(mbridge PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 install(TARGETS mbridge RUNTIME DESTINATION bin)
 install(FILES ../compare_logits.py DESTINATION share/mbridge)
+add_dependencies(mbridge mbridge_cpu_module)

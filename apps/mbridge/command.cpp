@@ -42,6 +42,21 @@ Command& Command::number(const std::string& name, int64_t& value, int64_t least,
   return *this;
 }
 
+Command& Command::real(const std::string& name, double& value, double least, double most, const std::string& help) {
+  const auto assign = [&value, name, least, most](double given) {
+    if (!(given >= least && given <= most))
+      throw UsageError(fmt::format("{} should be from {} to {}", name, least, most));
+    value = given;
+  };
+  app_->add_option_function<double>(name, assign, help);
+  return *this;
+}
+
+Command& Command::words(const std::string& name, std::vector<std::string>& values, const std::string& help) {
+  app_->add_option(name, values, help);
+  return *this;
+}
+
 Command& Command::bytes(const std::string& name, uint64_t& value, const std::string& help) {
   // CLI11's own size reader takes no fractions, and wraps a negative number around.
   std::map<std::string, double> units{{"b", 1}};
@@ -81,7 +96,7 @@ void Command::run(std::function<int()> action) {
 }
 
 int run_program(int argc, char** argv, const std::function<void(Command&)>& define) {
-  CLI::App app("Moves large models between Hugging Face and Megatron.", "mbridge");
+  CLI::App app("Moves large models between Hugging Face and Megatron, and trains them.", "mbridge");
   app.set_version_flag("--version", fmt::format("mbridge {}", version()));
   app.require_subcommand(1);
   Command program(app);

@@ -25,6 +25,9 @@ class Command {
   Command& option(const std::string& name, std::string& value, const std::string& help);
   Command& option(const std::string& name, std::vector<std::string>& values, const std::string& help);
   Command& number(const std::string& name, int64_t& value, int64_t least, int64_t most, const std::string& help);
+  Command& real(const std::string& name, double& value, double least, double most, const std::string& help);
+  Command& words(const std::string& name, std::vector<std::string>& values,
+                 const std::string& help);                                            // all positional ones
   Command& bytes(const std::string& name, uint64_t& value, const std::string& help);  // "5GB", "512MiB"
   Command& choice(const std::string& name, std::string& value, const std::vector<std::string>& choices,
                   const std::string& help);

@@ -11,13 +11,16 @@ const std::map<std::string, DType> kDTypeSpellings{{"bfloat16", DType::bf16}, {"
 
 }  // namespace
 
-void CommonFlags::add_to(Command& command) {
+void CommonFlags::add_to(Command& command, bool runs_model) {
+  if (runs_model) threads = 0;
   command.number("--iteration", iteration, 0, INT64_MAX, "Of a Megatron run (default: its latest whole one)")
       .option("--hf-revision", revision, "Branch, tag or commit of a hub model")
       .flag("--json", json, "Print the result as JSON")
       .flag("--no-progress", no_progress, "Show no progress")
       .number("--threads", threads, 1, 4096,
-              fmt::format("Reads and writes in flight (default {}, at most {} are used)", kDefaultThreads, kMaxThreads))
+              runs_model ? "CPU threads of a rank (default: its share of the cores)"
+                         : fmt::format("Reads and writes in flight (default {}, at most {} are used)", kDefaultThreads,
+                                       kMaxThreads))
       .option("--plugin-path", plugin_paths, "A plugin or a folder of them; may be repeated");
 }
 

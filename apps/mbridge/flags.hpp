@@ -15,7 +15,7 @@ struct CommonFlags {
   std::string revision;
   std::vector<std::string> plugin_paths;
 
-  void add_to(Command& command);
+  void add_to(Command& command, bool runs_model = false);             // then threads compute, and 0 means all cores
   Location location(const std::string& name, Need need) const;        // for the model that the job reads
   Location other_location(const std::string& name, Need need) const;  // takes no iteration
 };

@@ -9,6 +9,9 @@ void add_quantize(Command& program);
 void add_strip(Command& program);
 void add_verify(Command& program);
 void add_inspect(Command& program);
+void add_logits(Command& program);
+void add_generate(Command& program);
+void add_train(Command& program);
 void add_plugins(Command& program);
 void add_selftest(Command& program);
 }  // namespace mbridge::app
@@ -18,7 +21,7 @@ int main(int argc, char** argv) {
   mbridge::keep_heaps_small();
   return run_program(argc, argv, [](Command& program) {
     for (const auto add : {add_import, add_export, add_merge_lora, add_quantize, add_strip, add_verify, add_inspect,
-                           add_plugins, add_selftest})
+                           add_logits, add_generate, add_train, add_plugins, add_selftest})
       add(program);
   });
 }

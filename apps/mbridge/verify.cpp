@@ -1,7 +1,9 @@
-#include "apps/mbridge/job.hpp"
+#include "apps/mbridge/running.hpp"
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/verification.hpp"
+#include "core/train/logit_comparison.hpp"
+#include "core/train/token_files.hpp"
 
 namespace mbridge::app {
 namespace {
@@ -11,7 +13,60 @@ struct Flags {
   std::string second;
   CommonFlags common;
   ModelFlags model;
+  std::string device = "auto";
+  std::string tokens;
+  bool no_logits = false;
 };
+
+using train::LogitComparison;
+
+// JSON has no number for the distance to a NaN.
+Json finite(double value) { return std::isfinite(value) ? Json(value) : Json(); }
+
+// Nothing if the two cannot both be run. Their tensors have been compared all the same.
+std::optional<LogitComparison> compare_logits(const Flags& flags, const Checkpoint& first, const Checkpoint& second,
+                                              const std::optional<graph::Batch>& batch, const Registry& registry) {
+  const auto open = [&](const Checkpoint& checkpoint, const Checkpoint& other) {
+    ModelOptions options = checkpoint.is_megatron ? flags.model.options() : ModelOptions();
+    options.drop_mtp = true;
+    if (checkpoint.is_megatron && !other.is_megatron) options.reference = other;
+    if (other.is_megatron && !checkpoint.is_megatron) options.decoded_dtype = main_dtype(*other.stored);
+    return open_model(checkpoint, options, registry);
+  };
+  try {
+    const Model ours = open(first, second), theirs = open(second, first);
+    const graph::Graph runs(*ours.architecture, ours.description);
+    return train::compare_logits(ours, theirs,
+                                 batch.value_or(train::fixed_batch(count_of(ours.settings, "vocab_size"))),
+                                 *open_backend(flags.device));
+  } catch (const Error& error) {
+    if (batch || flags.device != "auto") throw;
+    log::warning("the logits are not compared: {}", error.what());
+    return std::nullopt;
+  }
+}
+
+Json to_json(const LogitComparison& result) {
+  const auto figures = [](const LogitComparison::Figures& f) {
+    return Json{
+        {"tokens", f.tokens}, {"mean", finite(f.mean)}, {"largest", finite(f.largest)}, {"same_top_1", f.same_best}};
+  };
+  Json json = {{"same", result.passed()}, {"all", figures(result.all)}, {"with_loss", figures(result.labelled)}};
+  if (!result.passed()) json["diverges_at"] = result.diverges_at;
+  return json;
+}
+
+std::string to_text(const LogitComparison& result) {
+  const auto figures = [](const LogitComparison::Figures& f, const char* which) {
+    return fmt::format("logits of {} tokens{}: mean difference {:.3g}, largest {:.3g}, the same top-1 for {}\n",
+                       f.tokens, which, f.mean, f.largest, f.same_best);
+  };
+  const std::string text = figures(result.all, "") + figures(result.labelled, " that carry loss");
+  if (result.passed()) return text;
+  return text +
+         fmt::format("the models first diverge in {}{}\n", result.diverges_at,
+                     result.divergence > 0 ? fmt::format(", by {:.3g} of the hidden state", result.divergence) : "");
+}
 
 Json to_json(const Verification& result) {
   Json json = {{"same", result.passed()},
@@ -20,8 +75,6 @@ Json to_json(const Verification& result) {
                {"differences", Json::array()},
                {"settings", Json::array()}};
   for (const TensorDifference& each : result.tensors.differences) {
-    // JSON has no number for the distance to a NaN.
-    const auto finite = [](double value) { return std::isfinite(value) ? Json(value) : Json(); };
     json["differences"].push_back(!each.problem.empty() ? Json{{"name", each.name}, {"problem", each.problem}}
                                                         : Json{{"name", each.name},
                                                                {"differing", each.differing},
@@ -54,12 +107,20 @@ int run(const Flags& flags) {
   location.prefers_megatron = true;
   const CompareOptions options{static_cast<int>(std::min<int64_t>(flags.common.threads, kMaxThreads)),
                                !flags.common.no_progress};
-  const Verification result = verify(first, open_checkpoint(location), flags.model.options(), options, registry);
-  print_result(flags.common.json ? dump_json(to_json(result)) : printable(to_text(result)));
-  if (result.passed()) return 0;
+  const auto batch = flags.tokens.empty() ? std::nullopt : std::optional(train::read_token_file(flags.tokens));
+  const Checkpoint second = open_checkpoint(location);
+  const Verification result = verify(first, second, flags.model.options(), options, registry);
+  if (!flags.common.json) print_result(printable(to_text(result)));
+  const auto logits = flags.no_logits ? std::nullopt : compare_logits(flags, first, second, batch, registry);
+  const bool passed = result.passed() && (!logits || logits->passed());
+  Json json = to_json(result);
+  json.update({{"same", passed}, {"logits", logits ? to_json(*logits) : Json()}});
+  print_result(flags.common.json ? dump_json(json) : logits ? printable(to_text(*logits)) : "");
+  if (passed) return 0;
   std::vector<std::string> names;
   for (const SettingDifference& each : result.settings) names.push_back(each.key);
   for (const TensorDifference& each : result.tensors.differences) names.push_back(each.name);
+  if (names.empty()) names.push_back("their logits, from " + logits->diverges_at + " on");
   fail("the checkpoints differ in {}", list_some(names));
 }
 
@@ -67,10 +128,14 @@ int run(const Flags& flags) {
 
 void add_verify(Command& program) {
   const auto flags = std::make_shared<Flags>();
-  Command command = program.add("verify", "Compare the tensors of two checkpoints, of any formats");
+  Command command = program.add("verify", "Compare the tensors and then the logits of two checkpoints, of any formats");
   command.required("--hf-model", flags->first, "The first checkpoint")
       .required("--megatron-path", flags->second, "The second")
+      .option("--tokens", flags->tokens,
+              "A safetensors file with input_ids and optional labels, in place of the fixed batch")
+      .flag("--no-logits", flags->no_logits, "Compare only the tensors")
       .examples("  mbridge verify --hf-model Qwen/Qwen3-0.6B --megatron-path qwen3");
+  add_device_flag(command, flags->device);
   flags->model.add_to(command);
   flags->common.add_to(command);
   command.run([flags] { return run(*flags); });

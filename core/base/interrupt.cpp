@@ -6,12 +6,13 @@ namespace mbridge {
 namespace {
 
 std::atomic<bool> requested = false;
+std::atomic<bool> deferred = false, stop = false;
 
 void take_over(int signal, struct sigaction& previous) {
   struct sigaction action {};
   action.sa_handler = [](int) { requested = true; };
   action.sa_flags = SA_RESTART | SA_RESETHAND;
-  sigaction(signal, &action, &previous);
+  sigaction(signal, deferred ? nullptr : &action, &previous);
 }
 
 }  // namespace
@@ -29,5 +30,17 @@ InterruptScope::~InterruptScope() {
 void throw_if_interrupted() {
   if (requested) throw Interrupted();
 }
+
+void defer_signals() {
+  deferred = true;
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
+    struct sigaction action {};
+    action.sa_handler = [](int) { stop = true; };
+    action.sa_flags = signal == SIGINT ? SA_RESTART | SA_RESETHAND : SA_RESTART;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+bool stop_requested() { return stop; }
 
 }  // namespace mbridge

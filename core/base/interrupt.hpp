@@ -25,4 +25,9 @@ class InterruptScope {
 
 void throw_if_interrupted();
 
+// From now on SIGINT, SIGTERM and SIGUSR1 only ask a run to save and stop, and interrupt no job. A second SIGINT ends
+// the process.
+void defer_signals();
+bool stop_requested();
+
 }  // namespace mbridge

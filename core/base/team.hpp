@@ -13,6 +13,10 @@ class Team {
   virtual int size() const { return 1; }
   bool leads() const { return rank() == 0; }
 
+  // The same among the ranks on this machine.
+  virtual int local_rank() const { return 0; }
+  virtual int local_size() const { return 1; }
+
   // Every rank gets the leader's text.
   virtual std::string broadcast(std::string text) { return text; }
   virtual void barrier() {}

@@ -49,7 +49,7 @@ Output plan_strip(const Checkpoint& checkpoint, const ConversionOptions& options
   }
 
   Output output{.verb = "strip", .source = reader, .inputs = protected_paths(checkpoint)};
-  std::string index;
+  torch_dist::Index index;
   std::tie(output.images, index) = writer.finish();
   std::vector<SideFile>& files = output.side_files;
   copy_other_files(checkpoint.folder, folder, files);
@@ -60,7 +60,7 @@ Output plan_strip(const Checkpoint& checkpoint, const ConversionOptions& options
   Json provenance = make_provenance("strip", checkpoint, nullptr, options.recorded);
   HfLayout::from_provenance(checkpoint.provenance).add_to(provenance);
   files.push_back({folder + kProvenanceFile, dump_json(provenance)});
-  files.push_back({folder + torch_dist::kIndexFile, std::move(index)});
+  files.push_back({folder + torch_dist::kIndexFile, torch_dist::write_index(index)});
   files.push_back({folder + torch_dist::kMarkerFile, std::string(torch_dist::kMarker)});
   files.push_back({kTrackerFile, is_release ? "release" : std::to_string(iteration)});
   output.check_result = [reader, folder, &options](const Path& root) {

@@ -26,10 +26,15 @@ struct Index {
   std::vector<std::string> files;
   std::deque<Tensor> tensors;
   std::deque<Object> objects;
-  uint64_t optimizer_bytes = 0;  // optimizer state is counted, and otherwise left out
+  uint64_t optimizer_bytes = 0;  // of the state that was left out
 };
 
-Index read_index(const Bytes& metadata);
+enum class OptimizerState { left_out, kept };
+
+Index read_index(const Bytes& metadata, OptimizerState optimizer = OptimizerState::left_out);
 std::string write_index(const Index& index);
+
+// Adds what another writer stored of the same checkpoint.
+void merge_index(Index& whole, Index part);
 
 }  // namespace mbridge::torch_dist

@@ -8,9 +8,6 @@ namespace {
 using pickle::Kind;
 using pickle::Value;
 
-// Every form of optimizer state, flattened ranges included, is under these keys.
-bool is_optimizer_state(std::string_view key) { return key.starts_with("optimizer.") || key.starts_with("chained_"); }
-
 constexpr uint32_t kNoOffset = UINT32_MAX;
 
 int64_t pack(uint32_t high, uint32_t low) { return static_cast<int64_t>(uint64_t{high} << 32 | low); }
@@ -20,6 +17,8 @@ uint32_t low_half(int64_t packed) { return static_cast<uint32_t>(packed); }
 // Each small record becomes one integer as soon as it is read.
 class Reader {
  public:
+  explicit Reader(OptimizerState optimizer) : optimizer_(optimizer) {}
+
   std::optional<Value> condense(const Value& object) {
     const std::string_view name = object.global_name();
     if (name == "torch.Size") return Value(int64_t{dims_.number_of(to_dims(object.arguments().at(0)))});
@@ -44,7 +43,7 @@ class Reader {
       const int64_t item = storage.at(i).integer();
       const auto place = static_cast<uint64_t>(storage.at(i + 1).integer());
       if (place >= places_.size()) fail("a record is of the wrong class");
-      if (is_optimizer_state(keys_[high_half(item)])) {
+      if (leaves_out(keys_[high_half(item)])) {
         index.optimizer_bytes += places_[place].length;
       } else {
         located_.emplace(item, place);
@@ -53,7 +52,7 @@ class Reader {
     const Value& entries = root.state().find("state_dict_metadata");
     for (size_t i = 0; i < entries.items().size(); i += 2) {
       const std::string& key = entries.at(i).text();
-      if (is_optimizer_state(key)) continue;
+      if (leaves_out(key)) continue;
       if (entries.at(i + 1).global_name().ends_with(".BytesStorageMetadata")) {
         const Place place = take_place(key, kNoOffset);
         index.objects.push_back({key, place.file, place.offset, place.length});
@@ -71,6 +70,11 @@ class Reader {
     uint64_t offset;
     uint64_t length;
   };
+
+  // Every form of optimizer state, flattened ranges included, is under these keys.
+  bool leaves_out(std::string_view key) const {
+    return optimizer_ == OptimizerState::left_out && (key.starts_with("optimizer.") || key.starts_with("chained_"));
+  }
 
   int64_t add_place(const Value& state) {
     const Value& transforms = state.find("transform_descriptors");
@@ -103,6 +107,7 @@ class Reader {
     return result;
   }
 
+  OptimizerState optimizer_;
   Numbering<Dims> dims_;
   Numbering<std::string> keys_;
   Numbering<std::string> files_;
@@ -112,8 +117,8 @@ class Reader {
 
 }  // namespace
 
-Index read_index(const Bytes& metadata) {
-  Reader reader;
+Index read_index(const Bytes& metadata, OptimizerState optimizer) {
+  Reader reader(optimizer);
   const pickle::Document document(metadata, [&](const Value& object) { return reader.condense(object); });
   try {
     return reader.assemble(document.root());

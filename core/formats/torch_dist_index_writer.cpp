@@ -66,4 +66,18 @@ std::string write_index(const Index& index) {
   return out.end_object().finish();
 }
 
+void merge_index(Index& whole, Index part) {
+  const auto first_file = static_cast<uint32_t>(whole.files.size());
+  whole.files.insert(whole.files.end(), part.files.begin(), part.files.end());
+  std::unordered_map<std::string_view, Index::Tensor*> known;
+  for (Index::Tensor& tensor : whole.tensors) known[tensor.info.name] = &tensor;
+  for (Index::Tensor& tensor : part.tensors) {
+    const auto found = known.find(tensor.info.name);
+    Index::Tensor& merged =
+        found != known.end() ? *found->second : whole.tensors.emplace_back(Index::Tensor{tensor.info});
+    for (const Index::Chunk& chunk : tensor.chunks) merged.chunks.emplace_back(chunk).file += first_file;
+  }
+  for (const Index::Object& object : part.objects) whole.objects.emplace_back(object).file += first_file;
+}
+
 }  // namespace mbridge::torch_dist

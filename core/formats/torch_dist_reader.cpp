@@ -5,14 +5,18 @@
 
 namespace mbridge::torch_dist {
 
-Reader::Reader(const Path& folder) {
+Reader::Reader(const Path& folder, OptimizerState optimizer) {
   const Path marker = folder / kMarkerFile;
   const Json backend = member(parse_json_object(read_text(marker), marker.string()), "sharded_backend");
   if (backend != "torch_dist")
     fail("{} names the format {}; only torch_dist can be read", marker.string(), show(backend));
+  adopt(folder, read_index(*files_.open(files_.add(folder / kIndexFile)), optimizer));
+}
 
+Reader::Reader(const Path& folder, Index index) { adopt(folder, std::move(index)); }
+
+void Reader::adopt(const Path& folder, Index index) {
   const std::string origin = (folder / kIndexFile).string();
-  Index index = read_index(*files_.open(files_.add(origin)));
   std::vector<std::optional<uint32_t>> added(index.files.size());
   const auto add_file = [&](uint32_t& file) {
     if (!added[file]) added[file] = files_.add(path_inside(folder, index.files[file], origin));

@@ -8,10 +8,11 @@ constexpr const char* kIndexFile = ".metadata";
 constexpr const char* kMarkerFile = "metadata.json";  // written last
 
 // One iteration of a `torch_dist` checkpoint, as global tensors under their stored keys.
-// Optimizer state is never read, and files that hold nothing else need not exist.
+// Unless it is asked for, optimizer state is never read, and files that hold nothing else need not exist.
 class Reader final : public StoredSource {
  public:
-  explicit Reader(const Path& folder);
+  explicit Reader(const Path& folder, OptimizerState optimizer = OptimizerState::left_out);
+  Reader(const Path& folder, Index index);  // of a checkpoint that is still being written
 
   const std::deque<Index::Object>& objects() const { return objects_; }
   std::string read_object(const Index::Object& object) const;  // its `torch.save` archive
@@ -19,6 +20,7 @@ class Reader final : public StoredSource {
   uint64_t optimizer_bytes() const { return optimizer_bytes_; }
 
  private:
+  void adopt(const Path& folder, Index index);
   StoredArray locate(size_t tensor, const Chunk& chunk, const Bytes& file) const override;
 
   std::deque<Index::Object> objects_;

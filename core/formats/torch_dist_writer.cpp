@@ -110,7 +110,7 @@ class Writer::Image final : public FileImage {
 
 Writer::Image& Writer::image_with_room(uint64_t bytes) {
   if (images_.empty() || images_.back()->size + bytes > kLargestFile) {
-    index_.files.push_back(fmt::format("__{}_0.distcp", images_.size()));
+    index_.files.push_back(fmt::format("__{}_{}.distcp", images_.size(), part_));
     images_.push_back(std::make_unique<Image>(source_));
     images_.back()->name = folder_ + index_.files.back();
   }
@@ -132,10 +132,6 @@ void Writer::add_object(const std::vector<std::string>& keys, uint64_t size, std
   const uint64_t offset = image_with_room(size).add_object(size, std::move(content));
   for (const std::string& key : keys)
     index_.objects.push_back({key, static_cast<uint32_t>(images_.size() - 1), offset, size});
-}
-
-std::pair<FileImages, std::string> Writer::finish() {
-  return {std::move(images_), write_index(std::exchange(index_, {}))};
 }
 
 }  // namespace mbridge::torch_dist

@@ -8,7 +8,9 @@ namespace mbridge::torch_dist {
 // Lays out the `.distcp` files of one iteration, whose folder ends in a slash. The source must outlive the images.
 class Writer {
  public:
-  Writer(const Source& source, std::string folder) : source_(source), folder_(std::move(folder)) {}
+  // Writers that work side by side each have a `part` of their own, and their indexes are merged.
+  Writer(const Source& source, std::string folder, int part = 0)
+      : source_(source), folder_(std::move(folder)), part_(part) {}
 
   // Chunks are stored in the order of these calls. A large one is cut by rows, as a loading rank reads the whole
   // of every chunk that it overlaps.
@@ -17,8 +19,7 @@ class Writer {
   // One `torch.save` archive of `size` bytes, which serves all of the keys.
   void add_object(const std::vector<std::string>& keys, uint64_t size, std::function<std::string()> content);
 
-  // Returns the images, and the content of `.metadata`.
-  std::pair<FileImages, std::string> finish();
+  std::pair<FileImages, Index> finish() { return {std::move(images_), std::move(index_)}; }
 
  private:
   class Image;
@@ -26,6 +27,7 @@ class Writer {
 
   const Source& source_;
   std::string folder_;
+  int part_;
   FileImages images_;
   Index index_;
 };

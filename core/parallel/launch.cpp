@@ -17,10 +17,15 @@ int64_t first_set(std::initializer_list<const char*> variables, int64_t otherwis
 
 }  // namespace
 
-std::unique_ptr<Team> join_team() {
+int launched_ranks() {
+  if (environment("MBRIDGE_ALONE")) return 1;
   // Not SLURM_NTASKS, which a batch script also has when it runs one process by itself.
-  const int64_t ranks = first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
-  if (ranks <= 1 || environment("MBRIDGE_ALONE")) return std::make_unique<Team>();
+  return static_cast<int>(first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}, 1));
+}
+
+std::unique_ptr<Team> join_team() {
+  const int ranks = launched_ranks();
+  if (ranks <= 1) return std::make_unique<Team>();
   // Said first, since MPI waits without end for ranks that never come.
   constexpr std::string_view kOtherwise = "If only this one runs mbridge, set MBRIDGE_ALONE=1.";
   if (first_set({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}, 0) == 0)

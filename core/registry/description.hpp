@@ -34,6 +34,15 @@ struct ParameterTraits {
 // The optional forms of Hugging Face files, such as fused experts, and whether a model has each.
 using Forms = std::map<std::string, bool>;
 
+// One step of a forward pass, as the plugin gave it. See mb_op.
+struct DescribedOp {
+  std::string name;
+  std::string place;
+  std::vector<int32_t> inputs;
+  std::vector<int32_t> parameters;
+  std::map<std::string, std::vector<double>> options;
+};
+
 // What a plugin says of one model. Dtypes come from the files, not from here.
 struct Description {
   struct Copy {
@@ -52,6 +61,7 @@ struct Description {
   std::vector<std::string> derived;
   std::vector<Module> modules;
   Forms forms;
+  std::shared_ptr<std::vector<DescribedOp>> ops = std::make_shared<std::vector<DescribedOp>>();
 
   const std::vector<TensorInfo>& hf_tensors() const { return mapping->tensors[kHf]; }
   const std::vector<TensorInfo>& parameters() const { return mapping->tensors[kMegatron]; }

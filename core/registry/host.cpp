@@ -157,6 +157,21 @@ size_t add_module(mb_call& call, const mb_module& raw) {
   return 0;
 }
 
+size_t add_op(mb_call& call, const mb_op& raw) {
+  std::vector<DescribedOp>& ops = *call.description.ops;
+  if (ops.size() == kMaxTensors) fail("the model is past the limit of {} ops", kMaxTensors);
+  const auto list = [](const auto* values, int32_t count) {
+    if (count < 0 || (count > 0 && values == nullptr)) fail("it gave an op a list that is not there");
+    return std::vector(values, values + count);
+  };
+  DescribedOp op{read_name(raw.name), raw.place != nullptr ? raw.place : "", list(raw.inputs, raw.input_count),
+                 list(raw.parameters, raw.parameter_count)};
+  for (const mb_option& option : list(raw.options, raw.option_count))
+    op.options[read_name(option.name)] = list(option.values, option.count);
+  ops.push_back(std::move(op));
+  return ops.size() - 1;
+}
+
 // A form is asked about for each layer, and the first answer stands: a file that mixes forms then fails to match.
 bool has_form(mb_call& call, const std::string& form, const std::string& sign, bool usual) {
   if (call.choose == nullptr) fail("it asked about the files while translating a config");
@@ -209,6 +224,8 @@ const mb_host& host_table() {
                       const mb_piece* raw) { guarded(call, [&] { return add_piece(*call, read_sized(raw)); }); },
       .add_module = [](mb_call* call,
                        const mb_module* raw) { guarded(call, [&] { return add_module(*call, read_sized(raw)); }); },
+      .add_op = [](mb_call* call,
+                   const mb_op* raw) { return guarded(call, [&] { return add_op(*call, read_sized(raw)); }); },
   };
   return table;
 }

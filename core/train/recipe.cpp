@@ -177,7 +177,6 @@ void check_together(const Recipe& recipe, const Settings& settings) {
         "the recipe names no model. Give checkpoint.pretrained_checkpoint to fine-tune, checkpoint.load to resume, or "
         "model.config to pretrain from random weights.");
   }
-  if (recipe.dataset.path.empty()) refuse("the recipe names no data. Give dataset.path.");
   if (recipe.train.global_batch_size % recipe.train.micro_batch_size != 0) {
     refuse("train.global_batch_size {} is not a multiple of train.micro_batch_size {}", recipe.train.global_batch_size,
            recipe.train.micro_batch_size);

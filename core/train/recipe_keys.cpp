@@ -18,7 +18,7 @@ bool is_one_of(const Key& key) {
 }
 
 std::string in_words(const Range& range) {
-  const std::string lower = fmt::format("{} {}", range.without_least ? "above" : "at least", range.least);
+  std::string lower = fmt::format("{} {}", range.without_least ? "above" : "at least", range.least);
   if (std::isinf(range.most)) return lower;
   return fmt::format("{} and {} {}", lower, range.without_most ? "below" : "at most", range.most);
 }

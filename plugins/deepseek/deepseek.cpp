@@ -83,14 +83,16 @@ void describe(const Scope& model) {
     has_experts(layer, index) ? moe(layer, names) : dense_mlp(layer);
   };
   const Embeddings tables = decoder(model, describe_layer);
+  predict(model, tables);
 
   // The files number the prediction layers after the others, and may repeat the embedding and the head in each.
   const int64_t layers = model.size("num_layers");
   for (int64_t k = 0; k < model.megatron("mtp_num_layers").count(0); ++k) {
-    const Scope mtp = model.at(numbered("model.layers.", layers + k), numbered("mtp.layers.", k));
-    mtp_input(mtp);
+    const Scope mtp = model.layer(numbered("model.layers.", layers + k), numbered("mtp.layers.", k), layers - 1);
+    mtp_input(mtp, op::embedding(mtp, tables.table, k + 1));
     describe_layer(mtp.at("", "transformer_layer."), layers - 1, {.fused_form = "fused_experts_in_mtp"});
-    norm(mtp, "shared_head.norm", "final_layernorm", model.size("hidden_size"));
+    final_norm(mtp, "shared_head.norm", "final_layernorm");
+    predict(mtp, tables, k + 2);
     if (mtp.has_form("mtp_embedding", "embed_tokens.weight", true)) mtp.copy("embed_tokens.weight", tables.input);
     if (mtp.has_form("mtp_head", "shared_head.head.weight", true)) mtp.copy("shared_head.head.weight", tables.output);
   }

@@ -33,7 +33,7 @@ void translate(const Translation& t) {
 }
 
 // The files hold the weights as [E, in, out], with gate and up outputs alternating.
-void experts(const Scope& moe, bool biases) {
+ExpertParameters experts(const Scope& moe, bool biases) {
   const auto [first, second] = expert_parameters(moe, moe.size("hidden_size"), biases);
   const auto stored = [&](const std::string& name, Shape shape) {
     if (!biases) std::swap(shape[1], shape[2]);
@@ -48,15 +48,19 @@ void experts(const Scope& moe, bool biases) {
     moe.pair(outputs.rows(1, width, 2), first[e].rows(width, width));
     moe.pair(biases ? down[e] : down[e].transposed(), second[e]);
   }
+  return {first, second};
 }
 
 void describe(const Scope& model) {
-  decoder(model, [](const Scope& layer, int64_t /*index*/) {
+  const Embeddings tables = decoder(model, [](const Scope& layer, int64_t /*index*/) {
     attention(layer);
-    const Scope moe = router(layer, "post_attention_layernorm", "mlp.", "router");
-    experts(moe, /*biases=*/false);
-    experts(moe, /*biases=*/true);
+    const Router moe = router(layer, "post_attention_layernorm", "mlp.", "router");
+    const ExpertParameters weights = experts(moe, /*biases=*/false);
+    const ExpertParameters biases = experts(moe, /*biases=*/true);
+    const Mlp each{{moe, {weights.first, biases.first}}, {moe, {weights.second, biases.second}}};
+    add_to_hidden(moe, moe.mix(each, moe.input));
   });
+  predict(model, tables);
 }
 
 }  // namespace

@@ -37,10 +37,11 @@ void translate_qwen2(const Translation& t) {
 }
 
 void describe(const Scope& model) {
-  decoder(model, [](const Scope& layer, int64_t /*index*/) {
+  const Embeddings tables = decoder(model, [](const Scope& layer, int64_t /*index*/) {
     attention(layer);
     dense_mlp(layer);
   });
+  predict(model, tables);
 }
 
 }  // namespace

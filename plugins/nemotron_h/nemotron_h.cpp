@@ -101,27 +101,29 @@ void describe_layer(const Scope& layer, char letter, const std::string& fused_fo
 }
 
 void describe(const Scope& model) {
-  const int64_t hidden = model.size("hidden_size");
   const std::string body = model.has_form("model_prefix", "model.norm_f.weight", false) ? "model." : "backbone.";
   const bool singular = model.has_form("singular_embedding", body + "embedding.weight", false);
-  embeddings(model, body + (singular ? "embedding.weight" : "embeddings.weight"));
+  const Embeddings tables = embeddings(model, body + (singular ? "embedding.weight" : "embeddings.weight"));
   model.module("output_layer", 0, /*outside_engine=*/true);
   const std::string pattern = model.megatron("hybrid_layer_pattern").text();
   for (int64_t i = 0; i < std::ssize(pattern); ++i) {
-    describe_layer(model.at(numbered(body + "layers.", i), numbered("decoder.layers.", i)), pattern[i],
+    describe_layer(model.layer(numbered(body + "layers.", i), numbered("decoder.layers.", i), i), pattern[i],
                    "fused_experts");
   }
-  norm(model, body + "norm_f", "decoder.final_norm", hidden, "decoder.final_layernorm.weight");
+  final_norm(model, body + "norm_f", "decoder.final_norm", "decoder.final_layernorm.weight");
+  predict(model, tables);
 
   // The files number the layers of all prediction blocks in one sequence.
   const std::string mtp = model.megatron("mtp_hybrid_override_pattern").otherwise("").text();
   const int64_t length = std::ssize(mtp);
   for (int64_t k = 0; k < model.megatron("mtp_num_layers").count(0); ++k) {
     for (int64_t i = 0; i < length; ++i) {
-      const Scope block = model.at(numbered("mtp.layers.", k * length + i), numbered("mtp.layers.", k));
-      if (i == 0) mtp_input(block);
+      const Scope block = model.layer(numbered("mtp.layers.", k * length + i), numbered("mtp.layers.", k), 0);
+      if (i == 0) mtp_input(block, op::embedding(block, tables.table, k + 1));
       describe_layer(block.at("", numbered("mtp_model_layer.layers.", i)), mtp[i], "fused_experts_in_mtp");
-      if (i == length - 1) norm(block, "final_layernorm", "final_layernorm", hidden);
+      if (i < length - 1) continue;
+      final_norm(block, "final_layernorm", "final_layernorm");
+      predict(block, tables, k + 2);
     }
   }
 }

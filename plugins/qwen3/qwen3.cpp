@@ -53,10 +53,11 @@ void translate_moe(const Translation& t) {
 }
 
 void describe(const Scope& model) {
-  decoder(model, [](const Scope& layer, int64_t index) {
+  const Embeddings tables = decoder(model, [](const Scope& layer, int64_t index) {
     attention(layer);
     has_experts(layer, index) ? moe(layer) : dense_mlp(layer);
   });
+  predict(model, tables);
 }
 
 }  // namespace

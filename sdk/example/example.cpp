@@ -18,10 +18,11 @@ static void translate(const Translation& t) {
 }
 
 static void describe(const Scope& model) {
-  decoder(model, [](const Scope& layer, int64_t /*index*/) {
+  const Embeddings tables = decoder(model, [](const Scope& layer, int64_t /*index*/) {
     attention(layer);
     dense_mlp(layer);
   });
+  predict(model, tables);
 }
 
 const mb_plugin* mb_plugin_entry(const mb_host* host) {

@@ -33,7 +33,6 @@ Model untied(Model model) {
 
 void add_replacements(Adapter& adapter, Mapping mapping, bool keeps_tie) {
   mapping.tensors[kParameters] = adapter.base.description.parameters();
-  adapter.replaced.resize(adapter.updates.size());
   for (const Piece& piece : mapping.pieces) adapter.replaced[piece.views[kParameters].tensor] = true;
   if (adapter.base_is_tied && keeps_tie && !adapter.replaced[adapter.parameter_named(kHead)]) {
     for (Piece piece : std::deque(mapping.pieces)) {
@@ -98,6 +97,18 @@ bool is_adapter(const Checkpoint& checkpoint) {
   return checkpoint.is_megatron ? layout_of(*checkpoint.stored).has_value() : checkpoint.format == kPeftFormat;
 }
 
+std::shared_ptr<Adapter> empty_adapter(Checkpoint checkpoint, const Model& base) {
+  auto adapter = std::make_shared<Adapter>();
+  adapter->checkpoint = std::move(checkpoint);
+  adapter->identity = adapter->checkpoint.stored->identity();
+  adapter->base_is_tied = truthy(member(base.settings, kTiedSetting));
+  adapter->base = adapter->base_is_tied ? untied(base) : base;
+  adapter->updates.resize(adapter->base.description.parameters().size());
+  adapter->factors = std::make_shared<FactorReader>(adapter->checkpoint.stored);
+  adapter->replaced.resize(adapter->updates.size());
+  return adapter;
+}
+
 std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& base, const AdapterOptions& options) {
   if (!is_adapter(checkpoint)) fail("{} is a whole model, not an adapter: it holds no LoRA factors", checkpoint.name);
   if (checkpoint.format == "mp_rank")
@@ -106,13 +117,7 @@ std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& 
     throw UsageError(fmt::format("--lora-alpha is for a Megatron adapter; {} has its own lora_alpha", checkpoint.name));
   require_plain_floats(*checkpoint.stored);
 
-  const auto adapter = std::make_shared<Adapter>();
-  adapter->checkpoint = std::move(checkpoint);
-  adapter->identity = adapter->checkpoint.stored->identity();
-  adapter->base_is_tied = truthy(member(base.settings, kTiedSetting));
-  adapter->base = adapter->base_is_tied ? untied(base) : base;
-  adapter->updates.resize(adapter->base.description.parameters().size());
-  adapter->factors = std::make_shared<FactorReader>(adapter->checkpoint.stored);
+  const std::shared_ptr<Adapter> adapter = empty_adapter(std::move(checkpoint), base);
   FullTensors full = adapter->checkpoint.is_megatron ? read_megatron(*adapter, options) : read_peft(*adapter, options);
   sort_updates(*adapter);
   add_replacements(*adapter, std::move(full.replacements), full.keeps_tie);

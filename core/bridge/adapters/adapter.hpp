@@ -77,6 +77,9 @@ struct AdapterOptions {
 
 bool is_adapter(const Checkpoint& checkpoint);
 
+// One that changes nothing so far. Its updates will name tensors of the checkpoint.
+std::shared_ptr<Adapter> empty_adapter(Checkpoint checkpoint, const Model& base);
+
 // Every stored tensor must find its place in the base.
 std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& base, const AdapterOptions& options);
 

@@ -2,6 +2,7 @@
 
 #include "core/bridge/adapters/megatron_layout.hpp"
 #include "core/bridge/conversion.hpp"
+#include "core/bridge/iteration_files.hpp"
 #include "core/bridge/parallel_sizes.hpp"
 
 // What can be done with an adapter. As with other plans, what they are given must outlive them.
@@ -15,6 +16,14 @@ void add_inputs(const Adapter& adapter, Output& output);
 
 Output plan_adapter_import(const Model& base, const std::shared_ptr<const Adapter>& adapter, AdapterLayout layout,
                            const ParallelSizes& sizes, const ConversionOptions& options);
+
+// The iteration of a run that trains the adapter. It holds any DoRA, even one that Megatron-Bridge cannot compute.
+struct AdapterIteration {
+  KeyPlan keys;
+  std::shared_ptr<const Source> tensors;  // by key
+  IterationFiles files;
+};
+AdapterIteration plan_trained_adapter(const Model& base, const std::shared_ptr<const Adapter>& adapter);
 
 // What is not chosen is as it was imported, or else as vLLM and the current PEFT want it.
 struct PeftChoices {

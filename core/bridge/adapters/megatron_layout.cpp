@@ -89,14 +89,14 @@ std::vector<FactorPair> pairs_of(const Projections& model, size_t parameter, Ada
   return {pair};
 }
 
-void require_plain_dora(const Adapter& adapter, size_t parameter, int64_t ranks) {
+std::string dora_obstacle(const Adapter& adapter, size_t parameter, int64_t ranks) {
   const Description& description = adapter.base.description;
   const std::string module = module_of(description.parameters()[parameter].name);
   const Matrix matrix = adapter.matrix(parameter);
   if (matrix.has_experts || leaf_of(module) == kRouter)
-    fail("Megatron-Bridge has no DoRA for {}. Use merge-lora on the PEFT adapter.", module);
+    return fmt::format("Megatron-Bridge has no DoRA for {}. Use merge-lora on the PEFT adapter.", module);
   if (ranks > 1 && description.traits[parameter].parallel_axis == 1) {
-    fail(
+    return fmt::format(
         "at tensor-parallel size {}, Megatron-Bridge's DoRA normalises each rank's columns of {} apart and saves the "
         "magnitudes of one rank, so its checkpoint and PEFT's DoRA cannot stand for each other",
         ranks, module);
@@ -104,11 +104,12 @@ void require_plain_dora(const Adapter& adapter, size_t parameter, int64_t ranks)
   const bool has_bias = std::any_of(description.parameters().begin(), description.parameters().end(),
                                     [&](const TensorInfo& each) { return each.name == module + ".bias"; });
   if (has_bias && leaf_of(module) == kFusedAttention) {
-    fail(
+    return fmt::format(
         "Megatron-Bridge's DoRA scales the bias of {} and PEFT's does not, so the two cannot stand for each other. A "
         "PEFT adapter can still be merged with merge-lora.",
         module);
   }
+  return {};
 }
 
 }  // namespace mbridge

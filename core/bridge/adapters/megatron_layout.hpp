@@ -35,7 +35,10 @@ struct FactorPair {
 std::vector<FactorPair> pairs_of(const Projections& model, size_t parameter, AdapterLayout layout, bool is_dora,
                                  int64_t ranks);
 
-// Megatron-Bridge's DoRA is not always the formula that PEFT's is. Fails where it is not.
-void require_plain_dora(const Adapter& adapter, size_t parameter, int64_t ranks);
+// Megatron-Bridge's DoRA is not always the formula that PEFT's is. Says why not, or nothing where it is.
+std::string dora_obstacle(const Adapter& adapter, size_t parameter, int64_t ranks);
+
+// There, our own runs store the magnitudes under this name, so that Megatron-Bridge cannot take them for its own.
+constexpr std::string_view kOwnMagnitude = ".adapter.peft_magnitude";
 
 }  // namespace mbridge

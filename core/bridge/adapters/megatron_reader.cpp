@@ -116,7 +116,7 @@ class MegatronReader {
   }
 
   void add_factors(size_t parameter, const Spelling& spelling) {
-    for (const FactorPair& pair : pairs_of(model_, parameter, layout_, adapter_.is_dora, ranks_)) {
+    for (FactorPair& pair : pairs_of(model_, parameter, layout_, adapter_.is_dora, ranks_)) {
       const std::optional<size_t> right = stored_.find(module_of(spelling.key) + pair.right);
       if (!right) continue;
       const Dims& shape = stored_.tensor(*right).shape;
@@ -124,7 +124,9 @@ class MegatronReader {
       const bool stated =
           record.contains("rank") && !(record.contains("normalize_moe_lora") && adapter_.matrix(parameter).has_experts);
       const int64_t rank = stated ? count_of(record, "rank") : shape.rank() < 2 ? 1 : shape[shape.rank() - 2];
-      if (adapter_.is_dora) require_plain_dora(adapter_, parameter, ranks_);
+      const std::string obstacle = adapter_.is_dora ? dora_obstacle(adapter_, parameter, ranks_) : "";
+      if (!obstacle.empty()) pair.magnitude = kOwnMagnitude;
+      if (!obstacle.empty() && !stored_.find(module_of(spelling.key) + pair.magnitude)) fail("{}", obstacle);
       add_pair(parameter, spelling, pair, std::max<int64_t>(rank, 1));
     }
   }
@@ -159,7 +161,8 @@ class MegatronReader {
 
   void add_for_each_expert(size_t parameter, Update update) {
     for (const int64_t experts = adapter_.matrix(parameter).experts; update.expert < experts; ++update.expert) {
-      for (Factor* factor : {&update.left, &update.right}) factor->expert = factor->expert < 0 ? -1 : update.expert;
+      for (Factor* factor : {&update.left, &update.right, &update.magnitude})
+        factor->expert = factor->expert < 0 ? -1 : update.expert;
       adapter_.updates[parameter].push_back(update);
     }
   }

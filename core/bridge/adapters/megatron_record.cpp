@@ -13,8 +13,9 @@ constexpr const char* kPeftLayoutKey = "peft_layout";
 Json read_adapter_record(const Checkpoint& checkpoint) {
   const Source& stored = *checkpoint.stored;
   const AdapterLayout layout = layout_of(stored).value();
-  const bool is_dora = std::any_of(stored.tensors().begin(), stored.tensors().end(),
-                                   [](const TensorInfo& tensor) { return tensor.name.ends_with(".weight_magnitude"); });
+  const bool is_dora = std::any_of(stored.tensors().begin(), stored.tensors().end(), [](const TensorInfo& tensor) {
+    return tensor.name.ends_with(".weight_magnitude") || tensor.name.ends_with(kOwnMagnitude);
+  });
   Json record = {{"layout", kLayoutNames[static_cast<int>(layout)]}, {"type", is_dora ? "dora" : "lora"}};
   const auto take = [&](const char* key, const Json& value) {
     const bool fits = std::string_view(key) == "base" ? value.is_string() && truthy(value) : value.is_number();

@@ -21,12 +21,13 @@ using Axes = Factor::Axes;
 class MegatronWriter {
  public:
   MegatronWriter(const Model& base, const std::shared_ptr<const Adapter>& adapter, AdapterLayout layout,
-                 const ParallelSizes& sizes)
+                 const ParallelSizes& sizes, bool is_trained = false)
       : base_(base),
         adapter_(*adapter),
         description_(adapter->base.description),
         layout_(layout),
         ranks_(sizes.tensor),
+        is_trained_(is_trained),
         unmerged_(std::make_shared<MergedSource>(adapter, description_.parameters())) {
     if (adapter_.is_dora && layout != AdapterLayout::fused)
       fail("{} is DoRA, which only --adapter-layout fused can hold", adapter_.checkpoint.name);
@@ -38,16 +39,19 @@ class MegatronWriter {
     tensors_ = std::make_shared<AssembledSource>(adapter, scale());
   }
 
-  Output plan(const ConversionOptions& options) {
+  AdapterIteration iteration(const ConversionOptions& options) {
     const DType dtype = options.dtype.value_or(factor_dtype(adapter_, scale()));
     for (Module& module : modules_) add_factors(std::exchange(module.stacks, {}), module, dtype);
     add_full_tensors(options);
-    const KeyPlan keys =
-        plan_keys(written_, stacks_layers(base_.raw_settings) ? count_of(base_.settings, "num_layers") : 0);
-    Output output =
-        plan_model_output("import", base_, std::make_shared<MappedSource>(tensors_, keys.mapping, kStored), options);
+    const KeyPlan keys = plan_model_keys(base_, written_);
+    return {keys, std::make_shared<MappedSource>(tensors_, keys.mapping, kStored), iteration_files(options)};
+  }
+
+  Output plan(const ConversionOptions& options) {
+    const AdapterIteration planned = iteration(options);
+    Output output = plan_model_output("import", base_, planned.tensors, options);
     add_inputs(adapter_, output);
-    add_iteration(keys, iteration_files(options), options.output, output);
+    add_iteration(planned.keys, planned.files, options.output, output);
     if (swift()) output.side_files.insert(output.side_files.begin(), {"args.json", dump_json(swift_arguments())});
     explain();
     return output;
@@ -85,15 +89,17 @@ class MegatronWriter {
       fail("{} adapts {}, which is not a LoRA target of the {} plugin{}. Use merge-lora.", adapter_.checkpoint.name,
            module, base_.architecture->plugin_name, swift() ? " in ms-swift" : "");
     }
-    if (adapter_.is_dora) require_plain_dora(adapter_, parameter, ranks_);
   }
 
   void stack_modules() {
     const Projections model(description_);
     for (const size_t parameter : in_all_layers([&](size_t i) { return !adapter_.updates[i].empty(); })) {
       require_target(parameter);
+      const std::string obstacle = adapter_.is_dora ? dora_obstacle(adapter_, parameter, ranks_) : "";
+      if (!obstacle.empty() && !is_trained_) fail("{}", obstacle);
       adapted_.insert(parameter);
       for (FactorPair& pair : pairs_of(model, parameter, layout_, adapter_.is_dora, ranks_)) {
+        if (!obstacle.empty()) pair.magnitude = kOwnMagnitude;
         Module& module = modules_.emplace_back(Module{parameter, std::move(pair)});
         for (int64_t expert = 0; expert < adapter_.matrix(parameter).experts; ++expert) {
           module.stacks.push_back(stack_updates(adapter_, parameter, expert, module.pair.runs));
@@ -152,7 +158,7 @@ class MegatronWriter {
     if (adapter_.is_dora)
       places.magnitude = add(pair.magnitude, {matrix.is_embedding ? matrix.columns : pair.rows}, Axes::vector);
     for (int32_t expert = 0; expert < matrix.experts; ++expert) {
-      if (matrix.has_experts) places.left.expert = places.right.expert = expert;
+      if (matrix.has_experts) places.left.expert = places.right.expert = places.magnitude.expert = expert;
       tensors_->place(stacks[expert], matrix, places);
     }
   }
@@ -263,6 +269,7 @@ class MegatronWriter {
   const Description& description_;
   AdapterLayout layout_;
   int64_t ranks_;
+  bool is_trained_;
   std::shared_ptr<const MergedSource> unmerged_;
   std::deque<Module> modules_;
   std::set<size_t> adapted_;  // parameters
@@ -278,6 +285,10 @@ class MegatronWriter {
 Output plan_adapter_import(const Model& base, const std::shared_ptr<const Adapter>& adapter, AdapterLayout layout,
                            const ParallelSizes& sizes, const ConversionOptions& options) {
   return MegatronWriter(base, adapter, layout, sizes).plan(options);
+}
+
+AdapterIteration plan_trained_adapter(const Model& base, const std::shared_ptr<const Adapter>& adapter) {
+  return MegatronWriter(base, adapter, AdapterLayout::fused, {}, /*is_trained=*/true).iteration({});
 }
 
 }  // namespace mbridge

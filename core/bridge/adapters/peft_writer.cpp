@@ -137,6 +137,10 @@ class PeftWriter {
   void add_factors(const Module& module, DType dtype) {
     const Band& band = module.band;
     const Matrix matrix = adapter_.matrix(band.parameter);
+    if (adapter_.is_dora && is_raw_parameter(band)) {
+      fail("PEFT has no DoRA for routers or fused experts, such as {}. Use --merge-lora.",
+           names_.tensor(band.tensor).name);
+    }
     const int64_t experts = std::ssize(module.stacks);
     const int64_t outputs = names_.outputs(band);
     const bool may_swap = is_fused(band) && !band.transposed;

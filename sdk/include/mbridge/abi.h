@@ -98,6 +98,26 @@ typedef struct mb_module {
   int32_t outside_engine; /* not a Transformer Engine module */
 } mb_module;
 
+typedef struct mb_option {
+  const char* name;
+  int32_t count;
+  const double* values;
+} mb_option;
+
+/* One step of the forward pass, as one device would run it. ops.hpp lists the names, and what each takes. Ops are
+ * checked only when a model is run, so one that the host lacks does not hinder a conversion. */
+typedef struct mb_op {
+  size_t struct_size;
+  const char* name;
+  const char* place; /* in the model, for messages; may be null */
+  int32_t input_count;
+  const int32_t* inputs; /* earlier ops */
+  int32_t parameter_count;
+  const int32_t* parameters;
+  int32_t option_count;
+  const mb_option* options;
+} mb_op;
+
 /* Once a call has failed, these do nothing more, and those that return a number return -1. */
 typedef struct mb_host {
   size_t struct_size;
@@ -121,6 +141,9 @@ typedef struct mb_host {
   int32_t (*add_parameter)(mb_call* call, const mb_parameter* parameter);
   void (*add_piece)(mb_call* call, const mb_piece* piece);
   void (*add_module)(mb_call* call, const mb_module* module);
+
+  /* Returns the number by which later ops name its result. */
+  int32_t (*add_op)(mb_call* call, const mb_op* op);
 } mb_host;
 
 typedef struct mb_lora_target {
@@ -136,7 +159,7 @@ typedef struct mb_architecture {
 
   /* The provider: reads the other side's settings, and writes those of the side `to`. */
   void (*translate)(void* user, mb_call* call, int32_t to);
-  /* The mappings: reads Megatron's settings, and adds tensors, parameters, pieces and modules. */
+  /* Reads Megatron's settings. Adds tensors, parameters, pieces and modules, and the ops of any forward pass. */
   void (*describe)(void* user, mb_call* call);
 
   int32_t lora_target_count;

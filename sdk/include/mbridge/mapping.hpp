@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "mbridge/call.hpp"
@@ -65,6 +66,21 @@ struct Parameter {
   std::string other_name;
 };
 
+// The result of an op of the forward pass.
+struct Value {
+  int32_t id = -1;
+};
+
+struct Option {
+  Option(const char* name, double value) : name(name), values{value} {}
+  Option(const char* name, int64_t value) : Option(name, static_cast<double>(value)) {}
+  Option(const char* name, bool value) : Option(name, value ? 1.0 : 0.0) {}
+  Option(const char* name, std::vector<double> values) : name(name), values(std::move(values)) {}
+
+  const char* name;
+  std::vector<double> values;
+};
+
 // A place in the model: a prefix of names on each side.
 class Scope : public Call {
  public:
@@ -75,6 +91,41 @@ class Scope : public Call {
     inner.hf_ += hf_prefix;
     inner.megatron_ += megatron_prefix;
     return inner;
+  }
+
+  // Begins a layer: the unit of recomputation and of pipeline stages. `index` selects its per-layer settings.
+  Scope layer(const std::string& hf_prefix, const std::string& megatron_prefix, int64_t index) const {
+    Scope inner = at(hf_prefix, megatron_prefix);
+    inner.layer_index_ = index;
+    inner.op("layer");
+    return inner;
+  }
+  int64_t layer_index() const { return layer_index_; }
+
+  // The residual stream, which each block reads and adds to. All scopes of a model share it.
+  Value& hidden() const { return *hidden_; }
+
+  // ops.hpp has a function for each op.
+  Value op(const std::string& name, const std::vector<Value>& inputs = {}, const std::vector<View>& parameters = {},
+           const std::vector<Option>& options = {}) const {
+    std::vector<int32_t> numbers;
+    std::vector<mb_option> raw_options(options.size());
+    numbers.reserve(inputs.size() + parameters.size());
+    for (const Value& input : inputs) numbers.push_back(input.id);
+    for (const View& each : parameters) numbers.push_back(each.raw().tensor);
+    std::transform(options.begin(), options.end(), raw_options.begin(), [](const Option& option) {
+      return mb_option{option.name, static_cast<int32_t>(option.values.size()), option.values.data()};
+    });
+    const mb_op raw{sizeof raw,
+                    name.c_str(),
+                    hf_.c_str(),
+                    static_cast<int32_t>(inputs.size()),
+                    numbers.data(),
+                    static_cast<int32_t>(parameters.size()),
+                    numbers.data() + inputs.size(),
+                    static_cast<int32_t>(options.size()),
+                    raw_options.data()};
+    return {checked(host_.add_op(call_, &raw))};
   }
 
   int64_t size(const std::string& setting) const { return megatron(setting).count(); }
@@ -114,12 +165,18 @@ class Scope : public Call {
     host_.add_piece(call_, &piece);
   }
 
-  // A tensor that is the same on both sides. Returns the Hugging Face one.
-  View same(const std::string& hf_name, const Parameter& p) const {
-    View whole = tensor(hf_name, p.shape);
-    pair(whole, parameter(p));
-    return whole;
+  // A tensor that is the same on both sides. `same` returns the Hugging Face one, and `weight` Megatron's, for ops.
+  struct Both {
+    View hf;
+    View megatron;
+  };
+  Both both(const std::string& hf_name, const Parameter& p) const {
+    Both views{tensor(hf_name, p.shape), parameter(p)};
+    pair(views.hf, views.megatron);
+    return views;
   }
+  View same(const std::string& hf_name, const Parameter& p) const { return both(hf_name, p).hf; }
+  View weight(const std::string& hf_name, const Parameter& p) const { return both(hf_name, p).megatron; }
 
   // Megatron's loader wants an `_extra_state` for each Transformer Engine module, and for a few others.
   void module(const std::string& name, int64_t experts = 0, bool outside_engine = false) const {
@@ -151,6 +208,8 @@ class Scope : public Call {
 
   std::string hf_;
   std::string megatron_;
+  int64_t layer_index_ = 0;
+  std::shared_ptr<Value> hidden_ = std::make_shared<Value>();
 };
 
 }  // namespace mbridge::sdk

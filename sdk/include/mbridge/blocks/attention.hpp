@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mbridge/blocks/basic.hpp"
+#include "mbridge/blocks/rotation.hpp"
 
 namespace mbridge::sdk {
 
@@ -25,15 +25,16 @@ inline void attention(const Scope& layer, const std::string& hf_norm = "input_la
   const int64_t groups = s.size("num_query_groups");
   const int64_t head = s.size("kv_channels");
   const bool bias = s.has("add_bias_linear");
-  folded_norm(layer, hf_norm, "self_attention.linear_qkv", "input_layernorm", hidden);
+  const Value x = folded_norm(layer, hf_norm, "self_attention.linear_qkv", "input_layernorm", hidden)(s.hidden());
 
   // Megatron keeps each group together: its query heads, its key head, its value head.
   const std::pair<const char*, int64_t> parts[] = {
       {"q_proj", heads / groups * head}, {"k_proj", head}, {"v_proj", head}};
   const int64_t group_rows = (heads / groups + 2) * head;
   const Linear qkv{groups * group_rows, hidden, Split::rows, bias || s.has("add_qkv_bias")};
+  std::vector<View> weight_and_bias;
   for_weight_and_bias(qkv, [&](const std::string& suffix, const Shape& shape, Split split) {
-    const View fused = s.parameter({"linear_qkv" + suffix, shape, split, qkv.flags});
+    const View& fused = weight_and_bias.emplace_back(s.parameter({"linear_qkv" + suffix, shape, split, qkv.flags}));
     int64_t first = 0;
     for (const auto& [name, rows] : parts) {
       const View part = s.tensor(name + suffix, with_rows(shape, groups * rows));
@@ -42,14 +43,26 @@ inline void attention(const Scope& layer, const std::string& hf_norm = "input_la
     }
   });
   s.module("linear_qkv");
+  op::Interleaving interleaving{.groups = groups};
+  for (const auto& [name, rows] : parts) interleaving.rows.push_back(static_cast<double>(rows));
+  const Value projected = op::linear(s, x, weight_and_bias, interleaving);
+  const auto part = [&](int64_t index) { return op::heads(s, op::section(s, projected, index), head); };
+  Value q = part(0), k = part(1);
   if (s.has("qk_layernorm")) {
-    norm(s, "q_norm", "q_layernorm", head);
-    norm(s, "k_norm", "k_layernorm", head);
+    q = norm(s, "q_norm", "q_layernorm", head)(q);
+    k = norm(s, "k_norm", "k_layernorm", head)(k);
   }
+  q = encode_positions(s, q, head);
+  k = encode_positions(s, k, head);
+
+  op::Attention options{s.megatron("softmax_scale").otherwise(1 / std::sqrt(static_cast<double>(head))).real()};
+  if (s.has("window_attn_skip_freq/" + std::to_string(s.layer_index())))
+    options.window = s.megatron("window_size/0").count(0) + 1;
   if (s.megatron("softmax_type") == "learnable")
-    s.same("sinks", {"core_attention.softmax_offset", {heads}, Split::rows});
+    options.sinks = {s.weight("sinks", {"core_attention.softmax_offset", {heads}, Split::rows})};
   s.module("core_attention");
-  linear(s, "o_proj", "linear_proj", {hidden, heads * head, Split::columns, bias});
+  const Value mixed = op::attention(s, q, k, part(2), options);
+  add_to_hidden(s, linear(s, "o_proj", "linear_proj", {hidden, heads * head, Split::columns, bias})(mixed));
   s.derived("rotary_emb.inv_freq");
 }
 

@@ -1,23 +1,49 @@
 #pragma once
 
+#include "mbridge/ops.hpp"
 #include "mbridge/plugin.hpp"
 
-// Norms, linear layers and embeddings. H is the hidden size; weights are [out, in].
+// Norms, linear layers and embeddings. H is the hidden size; weights are [out, in]. A block declares its parameters and
+// their mapping, and then either returns its function or applies it to the residual stream.
 namespace mbridge::sdk {
 
 constexpr int64_t kMaxLayers = 4096;
 
+struct Norm {
+  Scope scope;
+  View weight;
+
+  Value operator()(Value x) const { return (*this)(x, scope.megatron("layernorm_epsilon").real()); }
+  Value operator()(Value x, double epsilon) const {
+    if (scope.megatron("normalization") != "RMSNorm" || scope.has("layernorm_zero_centered_gamma"))
+      return scope.op("a norm other than plain RMSNorm");
+    return op::rms_norm(scope, x, weight, epsilon);
+  }
+};
+
+struct Projection {
+  Scope scope;
+  std::vector<View> weight_and_bias;
+
+  Value operator()(Value x) const { return op::linear(scope, x, weight_and_bias); }
+};
+
+inline void add_to_hidden(const Scope& s, Value x) {
+  s.hidden() = op::add(s, s.hidden(), x, s.has("fp32_residual_connection"));
+}
+
 // A norm that is a module of its own in Megatron.
-inline void norm(const Scope& s, const std::string& hf, const std::string& megatron, int64_t size,
+inline Norm norm(const Scope& s, const std::string& hf, const std::string& megatron, int64_t size,
                  const std::string& other_name = "") {
-  s.same(hf + ".weight", {.name = megatron + ".weight", .shape = {size}, .other_name = other_name});
   s.module(megatron);
+  return {s, s.weight(hf + ".weight", {.name = megatron + ".weight", .shape = {size}, .other_name = other_name})};
 }
 
 // A norm that Transformer Engine folds into the linear layer after it. Other layer specs call it `unfused`.
-inline void folded_norm(const Scope& s, const std::string& hf, const std::string& linear, const std::string& unfused,
+inline Norm folded_norm(const Scope& s, const std::string& hf, const std::string& linear, const std::string& unfused,
                         int64_t size) {
-  s.same(hf + ".weight", {.name = linear + ".layer_norm_weight", .shape = {size}, .other_name = unfused + ".weight"});
+  return {s, s.weight(hf + ".weight",
+                      {.name = linear + ".layer_norm_weight", .shape = {size}, .other_name = unfused + ".weight"})};
 }
 
 struct Linear {
@@ -40,33 +66,45 @@ inline Shape with_rows(Shape shape, int64_t rows) {
   return shape;
 }
 
-inline void linear(const Scope& s, const std::string& hf, const std::string& megatron, const Linear& l) {
+inline Projection linear(const Scope& s, const std::string& hf, const std::string& megatron, const Linear& l) {
+  Projection projection{s};
   for_weight_and_bias(l, [&](const std::string& suffix, const Shape& shape, Split split) {
-    s.same(hf + suffix, {megatron + suffix, shape, split, l.flags});
+    projection.weight_and_bias.push_back(s.weight(hf + suffix, {megatron + suffix, shape, split, l.flags}));
   });
   s.module(megatron);
+  return projection;
 }
 
 struct Embeddings {
-  View input;
+  View input;  // Hugging Face's tensors
   View output;
+  View table;  // Megatron's parameters
+  View head;
 };
 
-// The input embedding and the head. Files of a tied model hold either one, or both.
+// Ends the forward pass, or one of its multi-token prediction blocks.
+inline void predict(const Scope& s, const Embeddings& tables, int64_t ahead = 1) {
+  op::predict(s, s.hidden(), tables.head, ahead);
+}
+
+// The input embedding, which starts the residual stream, and the head. Files of a tied model hold either one, or both.
 inline Embeddings embeddings(const Scope& s, const std::string& hf_input,
                              const std::string& hf_output = "lm_head.weight") {
   Parameter table{
       "embedding.word_embeddings.weight", {s.size("vocab_size"), s.size("hidden_size")}, Split::rows, MB_VOCABULARY};
   if (!s.has("share_embeddings_and_output_weights")) {
-    const View input = s.same(hf_input, table);
+    const Scope::Both input = s.both(hf_input, table);
     table.name = "output_layer.weight";
-    return {input, s.same(hf_output, table)};
+    const Scope::Both output = s.both(hf_output, table);
+    s.hidden() = op::embedding(s, input.megatron);
+    return {input.hf, output.hf, input.megatron, output.megatron};
   }
   const bool has_output = s.has_form("tied_head", hf_output, false);
   const bool has_input = !has_output || s.has_form("tied_embedding", hf_input, true);
-  const View shared = s.same(has_input ? hf_input : hf_output, table);
-  if (has_input && has_output) s.copy(hf_output, shared);
-  return {shared, shared};
+  const Scope::Both shared = s.both(has_input ? hf_input : hf_output, table);
+  if (has_input && has_output) s.copy(hf_output, shared.hf);
+  s.hidden() = op::embedding(s, shared.megatron);
+  return {shared.hf, shared.hf, shared.megatron, shared.megatron};
 }
 
 // What every family's config has.

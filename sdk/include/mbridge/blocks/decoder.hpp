@@ -18,21 +18,29 @@ inline bool has_experts(const Call& call, int64_t layer) {
   return call.megatron("moe_layer_freq/" + std::to_string(layer)).flag();
 }
 
+// The norm after the last layer. It belongs with the head, and not with that layer.
+inline void final_norm(const Scope& s, const std::string& hf, const std::string& megatron,
+                       const std::string& other_name = "") {
+  s.op("head");
+  s.hidden() = norm(s, hf, megatron, s.size("hidden_size"), other_name)(s.hidden());
+}
+
 inline Embeddings decoder(const Scope& model,
                           const std::function<void(const Scope& layer, int64_t index)>& describe_layer) {
   Embeddings tables = embeddings(model, "model.embed_tokens.weight");
   for (int64_t i = 0; i < model.size("num_layers"); ++i)
-    describe_layer(model.at(numbered("model.layers.", i), numbered("decoder.layers.", i)), i);
-  norm(model, "model.norm", "decoder.final_layernorm", model.size("hidden_size"));
+    describe_layer(model.layer(numbered("model.layers.", i), numbered("decoder.layers.", i), i), i);
+  final_norm(model, "model.norm", "decoder.final_layernorm");
   return tables;
 }
 
-// What joins the next token's embedding to the hidden state, at the start of a multi-token prediction layer.
-inline void mtp_input(const Scope& s) {
+// What joins a later token's embedding to the hidden state, at the start of a multi-token prediction block.
+inline void mtp_input(const Scope& s, Value embedded = {}) {
   const int64_t hidden = s.size("hidden_size");
-  norm(s, "enorm", "enorm", hidden);
-  norm(s, "hnorm", "hnorm", hidden);
-  linear(s, "eh_proj", "eh_proj", {.out = hidden, .in = 2 * hidden, .split = Split::rows, .flags = 0});
+  const Value token = norm(s, "enorm", "enorm", hidden)(embedded);
+  const Value state = norm(s, "hnorm", "hnorm", hidden)(s.hidden());
+  const Linear sizes{.out = hidden, .in = 2 * hidden, .split = Split::rows, .flags = 0};
+  s.hidden() = linear(s, "eh_proj", "eh_proj", sizes)(op::join(s, token, state));
 }
 
 }  // namespace mbridge::sdk

@@ -73,14 +73,15 @@ inline ExpertParameters expert_parameters(const Scope& moe, int64_t in, bool bia
 }
 
 // Files hold a tensor for each expert and projection, or two for all of them. `form` names that choice.
-inline void routed_experts(const Scope& moe, int64_t in, const std::string& form) {
+inline Mlp routed_experts(const Scope& moe, int64_t in, const std::string& form) {
   const auto [first, second] = expert_parameters(moe, in, false);
   const int64_t width = moe.size("moe_ffn_hidden_size");
   const std::vector<std::string> parts = first_projections(moe);
+  Mlp experts{{moe, {first}}, {moe, {second}}};
   if (moe.has_form(form, "experts.down_proj", false)) {
     moe.pair(moe.tensor(parts.size() == 2 ? "experts.gate_up_proj" : "experts.up_proj", first.size()), first);
     moe.pair(moe.tensor("experts.down_proj", second.size()), second);
-    return;
+    return experts;
   }
   const auto name = [](int64_t expert, const std::string& part) {
     return "experts." + std::to_string(expert) + "." + part + ".weight";
@@ -90,22 +91,38 @@ inline void routed_experts(const Scope& moe, int64_t in, const std::string& form
       moe.pair(moe.tensor(name(e, parts[i]), {width, in}), first[e].rows(i * width, width));
     moe.pair(moe.tensor(name(e, "down_proj"), {in, width}), second[e]);
   }
+  return experts;
 }
 
-// The norm before a mixture of experts, and its router. Returns the mixture's scope.
-inline Scope router(const Scope& layer, const std::string& hf_norm, const std::string& hf_moe,
-                    const std::string& hf_router) {
-  Scope s = layer.at(hf_moe, "mlp.");
+// A mixture's scope, with its normalised input and its choice of experts.
+struct Router : Scope {
+  Value input;
+  Value routing;
+
+  Value mix(const Mlp& experts, Value x) const { return op::combine(*this, experts(op::dispatch(*this, x, routing))); }
+};
+
+// The norm before a mixture of experts, and its router.
+inline Router router(const Scope& layer, const std::string& hf_norm, const std::string& hf_moe,
+                     const std::string& hf_router) {
+  const Scope s = layer.at(hf_moe, "mlp.");
   const Linear scores{s.size("num_moe_experts"), s.size("hidden_size"), Split::none, s.has("add_bias_linear")};
-  norm(layer, hf_norm, "pre_mlp_layernorm", scores.in, "mlp.linear_fc1.layer_norm_weight");
+  const Value x = norm(layer, hf_norm, "pre_mlp_layernorm", scores.in, "mlp.linear_fc1.layer_norm_weight")(s.hidden());
+  std::vector<View> weight_and_bias;
   for_weight_and_bias(scores, [&](const std::string& suffix, const Shape& shape, Split /*split*/) {
-    s.same(hf_router + suffix, {"router" + suffix, shape});
+    weight_and_bias.push_back(s.weight(hf_router + suffix, {"router" + suffix, shape}));
   });
+  op::Routing routing{.top_k = s.size("moe_router_topk"),
+                      .sigmoid = s.megatron("moe_router_score_function") == "sigmoid",
+                      .scale = s.megatron("moe_router_topk_scaling_factor").real(),
+                      .groups = s.size("moe_router_num_groups"),
+                      .kept_groups = s.size("moe_router_group_topk")};
+  routing.normalize = routing.sigmoid ? routing.top_k > 1 : !s.has("moe_router_pre_softmax");
   if (s.has("moe_router_enable_expert_bias")) {
-    s.same(hf_router + ".e_score_correction_bias",
-           {"router.expert_bias", {scores.out}, Split::none, MB_FLOAT32 | MB_NEVER_NARROW});
+    routing.bias = {s.weight(hf_router + ".e_score_correction_bias",
+                             {"router.expert_bias", {scores.out}, Split::none, MB_FLOAT32 | MB_NEVER_NARROW})};
   }
-  return s;
+  return {s, x, op::route(s, x, weight_and_bias, routing)};
 }
 
 struct MoeNames {
@@ -116,18 +133,20 @@ struct MoeNames {
 
 // A layer's mixture of experts, with its router, any shared expert, and any latent projections.
 inline void moe(const Scope& layer, const MoeNames& hf = {}) {
-  const Scope s = router(layer, hf.norm, hf.prefix, "gate");
+  const Router s = router(layer, hf.norm, hf.prefix, "gate");
   const int64_t hidden = s.size("hidden_size");
   const Setting latent = s.megatron("moe_latent_size");
   if (latent.given()) {
-    linear(s, "fc1_latent_proj", "fc1_latent_proj", {latent.count(), hidden});
-    linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()});
+    const Value narrow = linear(s, "fc1_latent_proj", "fc1_latent_proj", {latent.count(), hidden})(s.input);
+    const Projection widen = linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()});
+    add_to_hidden(s, widen(s.mix(routed_experts(s, latent.count(), hf.fused_form), narrow)));
+  } else {
+    add_to_hidden(s, s.mix(routed_experts(s, hidden, hf.fused_form), s.input));
   }
-  routed_experts(s, latent.otherwise(hidden).count(), hf.fused_form);
 
   const Scope shared = s.at("shared_experts.", "shared_experts.");
   if (const Setting width = s.megatron("moe_shared_expert_intermediate_size"); width.given())
-    return mlp(shared, width.count());
+    return add_to_hidden(s, mlp(shared, width.count())(s.input));
   // Where a family has shared experts and a model has none, transformers still builds one, of no width.
   const bool family_has_them = s.has("moe_router_enable_expert_bias") || s.has("multi_latent_attention");
   if (shared.has_form("empty_shared_expert", "down_proj.weight", family_has_them)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "mbridge/plugin.hpp"
+#include "mbridge/blocks/rotation.hpp"
 
 // Rotary embeddings. Reads the spellings of transformers 4 and 5, and writes that of 4, which 5 also reads.
 namespace mbridge::sdk {
@@ -12,9 +12,6 @@ struct RopeOptions {
 };
 
 namespace detail {
-
-// YaRN multiplies cos and sin by gain(mscale) / gain(mscale_all_dim).
-inline double yarn_gain(double factor, double mscale) { return factor <= 1 ? 1 : 1 + 0.1 * mscale * std::log(factor); }
 
 inline void yarn_to_megatron(const Translation& t, const std::string& rope, const RopeOptions& options, bool implied) {
   const std::string prefix = options.latent ? "" : "yarn_";

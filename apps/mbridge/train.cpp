@@ -1,0 +1,144 @@
+#include <sched.h>
+#include <unistd.h>
+
+#include "apps/mbridge/dry_run.hpp"
+#include "apps/mbridge/running.hpp"
+#include "core/base/log.hpp"
+#include "core/parallel/thread_transport.hpp"
+#include "core/train/rehearsal.hpp"
+#include "core/train/run.hpp"
+
+namespace mbridge::app {
+namespace {
+
+struct Flags {
+  std::vector<std::string> words;
+  CommonFlags common;
+  std::string device = "auto";
+  int64_t processes = 1;
+  bool in_process = false;
+  bool no_save = false;
+  int64_t shown_sample = -1;
+  ParallelSizes sizes{0, 0, 0, 0};
+  DryRunFlags dry_run;
+};
+
+train::Recipe recipe_of(const Flags& flags) {
+  std::vector<std::string> words = flags.words;
+  for (const auto& [key, size] : {std::pair{"tensor_model", flags.sizes.tensor},
+                                  {"pipeline_model", flags.sizes.pipeline},
+                                  {"expert_model", flags.sizes.expert},
+                                  {"expert_tensor", flags.sizes.expert_tensor}}) {
+    if (size > 0) words.push_back(fmt::format("model.{}_parallel_size={}", key, size));
+  }
+  train::Recipe recipe = train::read_recipe(words);
+  if (recipe.dataset.path.empty() && !flags.dry_run.is_asked)
+    throw UsageError("dataset.path is missing: name the data to train on");
+  if (recipe.checkpoint.save.empty() && !flags.no_save && !flags.dry_run.is_asked && flags.shown_sample < 0)
+    throw UsageError("checkpoint.save is missing: name a folder for the run, or pass --no-save to keep nothing of it");
+  return recipe;
+}
+
+// Ranks on one machine share its cores, unless their launcher has given each its own.
+int threads_of_a_rank(const Flags& flags, int ranks_on_machine) {
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  const int fair = std::max<int>(static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / ranks_on_machine, 1);
+  const int own =
+      flags.processes > 1 ? std::max(CPU_COUNT(&allowed) / ranks_on_machine, 1) : std::min(CPU_COUNT(&allowed), fair);
+  return flags.common.threads > 0 ? static_cast<int>(flags.common.threads) : ranks_on_machine > 1 ? own : 0;
+}
+
+void train_as(const Flags& flags, train::Feed& feed, const Registry& registry, parallel::Rank& rank, Backend& backend) {
+  const Json summary = train::run(feed, registry, rank, backend, {!flags.no_save, !flags.common.no_progress});
+  if (!rank.leads()) return;
+  const std::string kept = flags.no_save ? "" : "; it is in " + feed.job.recipe.checkpoint.save;
+  print_result(flags.common.json ? dump_json(summary)
+                                 : fmt::format("the run is at iteration {} of {}{}\n", show(summary["iteration"]),
+                                               show(summary["iterations"]), kept));
+}
+
+int train_with(const Flags& flags, const train::Recipe& recipe, Team& team) {
+  const Registry registry(flags.common.plugin_paths);
+  const bool show_progress = !flags.common.no_progress && team.leads();
+  const train::Job job =
+      train::open_job(recipe, registry, {flags.common.revision, flags.dry_run.is_asked, show_progress});
+  if (flags.dry_run.is_asked)
+    return dry_run(job, flags.dry_run, static_cast<int>(flags.processes), flags.device, flags.common.json);
+  if (flags.shown_sample >= 0) {
+    print_result(train::Feed(job, show_progress).show(flags.shown_sample));
+    return 0;
+  }
+  const int ranks = flags.in_process ? static_cast<int>(flags.processes) : team.size();
+  if (team.leads()) train::require_possible(job, job.layout(ranks), {recipe.dataset.seq_length, 1});
+  team.barrier();
+
+  const int on_machine = flags.in_process ? ranks : team.local_size();
+  const int threads = threads_of_a_rank(flags, on_machine);
+  const std::unique_ptr<Backend> backend = open_backend(flags.device, team.local_rank(), threads);
+  train::Feed feed(job, show_progress);
+  const parallel::Seconds limit(60 * std::min(recipe.dist.distributed_timeout_minutes, 1e6));
+  if (flags.in_process && ranks > 1) {
+    parallel::run_on_threads(ranks, limit, [&](int index, graph::Transport& transport) {
+      parallel::Rank rank(index, ranks, ranks, &transport);
+      try {
+        train_as(flags, feed, registry, rank, index == 0 ? *backend : *open_backend(flags.device, 0, threads));
+      } catch (const std::exception& error) {
+        rank.end_job(error);
+      }
+    });
+    return 0;
+  }
+  const auto transport = ranks > 1 ? parallel::open_transport(team, *backend, limit) : nullptr;
+  parallel::Rank rank(team.rank(), ranks, backend->is_host() ? on_machine : 1, transport.get());
+  train_as(flags, feed, registry, rank, *backend);
+  return 0;
+}
+
+int run(const Flags& flags) {
+  const train::Recipe recipe = recipe_of(flags);
+  if (!flags.dry_run.is_asked && (flags.dry_run.ranks > 0 || flags.dry_run.memory > 0))
+    throw UsageError("--world-size and --suggest need --dry-run");
+  if (Team alone; flags.dry_run.is_asked || flags.shown_sample >= 0) return train_with(flags, recipe, alone);
+  parallel::refuse_torchrun();
+  if (flags.in_process && launched_ranks() > 1) throw UsageError("--in-process is for ranks without a launcher");
+  if (flags.processes > 1 && !flags.in_process && launched_ranks() == 1)
+    return parallel::relaunch(static_cast<int>(flags.processes));
+  return run_as_team([&](Team& team) { return train_with(flags, recipe, team); });
+}
+
+}  // namespace
+
+void add_train(Command& program) {
+  constexpr int64_t kMostRanks = 1 << 20;
+  const auto flags = std::make_shared<Flags>();
+  Command command = program.add("train", "Pretrain or fine-tune a model, or train an adapter");
+  command.words("recipe", flags->words, "A YAML file, if any, and then KEY=VALUE overrides")
+      .number("--nproc-per-node", flags->processes, 1, kMostRanks, "Start this many ranks on this machine")
+      .flag("--in-process", flags->in_process, "Run them as threads that share one device, without MPI")
+      .number("--tp", flags->sizes.tensor, 1, kMostRanks, "model.tensor_model_parallel_size")
+      .number("--pp", flags->sizes.pipeline, 1, kMostRanks, "model.pipeline_model_parallel_size")
+      .number("--ep", flags->sizes.expert, 1, kMostRanks, "model.expert_model_parallel_size")
+      .number("--etp", flags->sizes.expert_tensor, 1, kMostRanks, "model.expert_tensor_parallel_size")
+      .number("--show-sample", flags->shown_sample, 0, INT64_MAX,
+              "Print this sample with its trained tokens marked, and stop")
+      .flag("--no-save", flags->no_save, "Write nothing: a trial, or a benchmark")
+      .examples(
+          "  mbridge train recipes/llama/sft.yaml dataset.path=chats.jsonl checkpoint.save=run\n"
+          "  mbridge train checkpoint.pretrained_checkpoint=Qwen/Qwen3-0.6B peft.type=lora dataset.path=chats.jsonl "
+          "checkpoint.save=run\n"
+          "  mbridge train model.config=Qwen/Qwen3-235B-A22B train.global_batch_size=1024 --dry-run --world-size 128 "
+          "--suggest 80GB\n\n"
+          "Recipe keys:\n" +
+          train::describe_keys());
+  flags->dry_run.add_to(command);
+  add_device_flag(command, flags->device);
+  flags->common.add_to(command, /*runs_model=*/true);
+  command.run([flags] {
+    if (flags->common.iteration >= 0)
+      throw UsageError("to choose an iteration, name its folder in checkpoint.load or pretrained_checkpoint");
+    return run(*flags);
+  });
+}
+
+}  // namespace mbridge::app

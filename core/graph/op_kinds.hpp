@@ -1,0 +1,30 @@
+#pragma once
+
+#include "core/graph/pass.hpp"
+
+// The ops that a plugin may ask for. Each runs its forward pass and records its backward pass.
+namespace mbridge::graph {
+
+using Inputs = const std::vector<Value>&;
+using RunOp = Value(Pass& pass, const Node& node, Inputs inputs);
+
+struct OpKind {
+  std::string_view name;
+  RunOp* run;
+  size_t least_inputs, most_inputs;
+  std::vector<Role> roles;
+  size_t least_parameters = 0;
+  bool has_result = true;
+};
+
+const OpKind* find_op_kind(std::string_view name);
+
+RunOp run_section, run_heads, run_columns, run_join, run_add;  // glue.cpp
+RunOp run_embedding, run_rms_norm, run_rope, run_activation;   // layers.cpp
+RunOp run_linear;                                              // linear.cpp
+RunOp run_attention, run_convolution, run_scan;                // mixers.cpp
+RunOp run_route;                                               // router.cpp
+RunOp run_dispatch, run_combine;                               // dispatch.cpp
+RunOp run_predict;                                             // head.cpp
+
+}  // namespace mbridge::graph

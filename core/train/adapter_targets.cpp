@@ -1,0 +1,109 @@
+#include "core/train/adapter_targets.hpp"
+
+#include <fnmatch.h>
+
+#include <cmath>
+
+#include "core/base/text.hpp"
+#include "core/bridge/adapters/megatron_layout.hpp"
+#include "core/bridge/adapters/merge_kernel.hpp"
+#include "core/train/random_weights.hpp"
+
+namespace mbridge::train {
+namespace {
+
+using graph::Parameter;
+using Sections = std::pair<size_t, size_t>;  // the first, and how many
+using Target = Architecture::LoraTarget;
+
+constexpr std::string_view kAllLinear = "all-linear";
+
+// A Megatron name gives one pair of factors to the whole matrix, and a Hugging Face name one to its projection.
+std::set<Sections> sections_named(const std::string& name, const Parameter& parameter, const Target& target) {
+  const std::string module = module_of(parameter.name);
+  const size_t count = parameter.sections.size();
+  const auto names = [&](const std::string& whole) {
+    return fnmatch(name.c_str(), whole.c_str(), 0) == 0 || whole.ends_with("." + name);
+  };
+  if (names(module)) return {{0, count}};
+  std::set<Sections> found;
+  for (size_t i = 0; i < target.hf_modules.size(); ++i) {
+    if (name == kAllLinear ? target.megatron_module == kRouter : name != target.hf_modules[i]) continue;
+    found.insert(target.hf_modules.size() == count ? Sections{i, 1} : Sections{0, count});
+  }
+  return found;
+}
+
+[[noreturn]] void refuse_name(const std::string& name, const Architecture& architecture) {
+  std::vector<std::string> known{std::string(kAllLinear)};
+  for (const Target& target : architecture.lora_targets) {
+    known.push_back(target.megatron_module);
+    known.insert(known.end(), target.hf_modules.begin(), target.hf_modules.end());
+  }
+  throw UsageError(
+      fmt::format("peft.target_modules has '{}', which matches no layer of this {} model. Its plugin knows: {}", name,
+                  architecture.model_type, list_some(known, known.size())));
+}
+
+// DoRA's magnitudes start as the norms of their rows.
+void add_row_norms(ComputedSource& source, const Parameter& magnitude, const Parameter& matrix, size_t first_section,
+                   const std::shared_ptr<const Source>& base) {
+  std::vector<int64_t> stored_rows;
+  for (const graph::RowRun& run : row_runs(matrix)) {
+    for (int64_t i = 0; run.section >= first_section && i < run.rows; ++i) stored_rows.push_back(run.stored_row + i);
+  }
+  const auto fill = [matrix, stored_rows, base, rows = magnitude.rows()](int64_t first, int64_t count, float* out) {
+    std::vector<float> row(matrix.columns());
+    for (int64_t i = first; i < first + count; ++i) {
+      Box box{{stored_rows[i % rows], 0}, {1, matrix.columns()}};
+      if (matrix.has_experts) box = {box.offset.with_leading(i / rows), box.size.with_leading(1)};
+      base->read(base->find(matrix.name).value(), box, as_strided(row.data(), dense_strides(box.size)));
+      *out++ = static_cast<float>(std::sqrt(sum_of_squares(row.data(), matrix.columns())));
+    }
+  };
+  source.add_by_runs({magnitude.name, magnitude.shape, DType::f32}, fill);
+}
+
+}  // namespace
+
+std::shared_ptr<const Source> add_new_adapter(graph::Graph& graph, const Model& base, const Recipe::Peft& peft,
+                                              uint64_t seed) {
+  const std::vector<Target>& targets = base.architecture->lora_targets;
+  const bool is_dora = peft.type == "dora";
+  std::set<std::string> unmatched(peft.target_modules.begin(), peft.target_modules.end());
+  const auto values = std::make_shared<ComputedSource>();
+  for (size_t i = 0, count = graph.parameters.size(); i < count; ++i) {
+    const Parameter matrix = graph.parameters[i];
+    const auto target = std::find_if(targets.begin(), targets.end(), [&](const Target& each) {
+      return each.megatron_module == leaf_of(module_of(matrix.name));
+    });
+    if (matrix.role != graph::Role::matrix || target == targets.end()) continue;
+    std::set<Sections> wanted;
+    if (peft.target_modules.empty() && target->megatron_module != kRouter) wanted = {{0, matrix.sections.size()}};
+    for (const std::string& name : peft.target_modules) {
+      std::set<Sections> found = sections_named(name, matrix, *target);
+      if (!found.empty()) unmatched.erase(name);
+      wanted.merge(found);
+    }
+    size_t covered = 0, end = 0;
+    for (const auto& [first, sections] : wanted) {
+      if (first < end)
+        throw UsageError(fmt::format("peft.target_modules names both {} and a part of it", module_of(matrix.name)));
+      end = first + sections;
+      covered += sections;
+      graph.add_adapter(i, {first, sections, peft.dim, peft.alpha / static_cast<double>(peft.dim)}, is_dora);
+      const graph::LowRank& added = graph.parameters[i].adapters.back();
+      for (const size_t factor : {added.left, added.right}) add_random_factor(*values, graph.parameters[factor], seed);
+      if (is_dora) add_row_norms(*values, graph.parameters[*added.magnitude], matrix, first, base.parameters);
+    }
+    if (is_dora && matrix.has_experts && covered > 0 && covered < matrix.sections.size())
+      throw UsageError(
+          fmt::format("DoRA on experts must adapt all projections of {}, or none", module_of(matrix.name)));
+  }
+  if (!unmatched.empty()) refuse_name(*unmatched.begin(), *base.architecture);
+  if (values->tensors().empty())
+    fail("the plugin {} has no LoRA targets in this model", base.architecture->plugin_name);
+  return values;
+}
+
+}  // namespace mbridge::train

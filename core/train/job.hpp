@@ -1,0 +1,57 @@
+#pragma once
+
+#include "core/bridge/adapters/adapter.hpp"
+#include "core/graph/batch.hpp"
+#include "core/graph/graph.hpp"
+#include "core/parallel/layout.hpp"
+#include "core/train/recipe.hpp"
+
+namespace mbridge::train {
+
+// How far a run has come. With the seed, the iteration is all of its random state.
+struct Position {
+  int64_t iteration = 0;
+  int64_t optimizer_steps = 0;  // fewer, if some were not finite
+  int64_t consumed_samples = 0;
+  std::string data_identity;
+};
+
+// Where a checkpoint keeps what resuming needs: these prefixes before a parameter's name, and this key of its
+// provenance.
+constexpr const char* kMasterPrefix = "optimizer.state.fp32_param.";
+constexpr const char* kMeanPrefix = "optimizer.state.exp_avg.";
+constexpr const char* kVariancePrefix = "optimizer.state.exp_avg_sq.";
+constexpr const char* kTrainingKey = "training";
+
+// What a recipe comes to once its model is open. It is the same on all ranks, and holds no weights.
+struct Job {
+  Recipe recipe;
+  Model model;
+  graph::Graph graph;
+  DType dtype;
+
+  // By the parameters' names: what they start as, and of a resumed run their moments.
+  std::shared_ptr<const Source> values, means, variances;
+  std::shared_ptr<const Source> saved_state;  // all that a resumed run's checkpoint holds
+  Position position;
+
+  bool trains_adapter = false;
+  double adapter_dropout = 0;
+  std::optional<PeftLayout> peft_layout;
+
+  double balance_coefficient() const;
+  bool balances_each_sample() const;
+  parallel::Layout layout(int ranks) const;
+};
+
+struct JobOptions {
+  std::string revision;
+  bool dry_run = false;  // a config is then enough
+  bool show_progress = false;
+};
+Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options);
+
+// What a checkpoint records of the run, under kTrainingKey.
+Json record_of(const Job& job, const Position& position);
+
+}  // namespace mbridge::train

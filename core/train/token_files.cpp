@@ -1,0 +1,96 @@
+#include "core/train/token_files.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "core/base/interrupt.hpp"
+#include "core/formats/safetensors.hpp"
+
+namespace mbridge::train {
+namespace {
+
+constexpr int64_t kMostTokens = 1 << 24;
+
+std::vector<int32_t> read_integers(const Source& file, size_t tensor) {
+  const TensorInfo& info = file.tensor(tensor);
+  const auto read_as = [&](auto type) {
+    std::vector<decltype(type)> stored(element_count(info.shape));
+    file.read(tensor, Box::whole(info.shape),
+              Strided::dense(reinterpret_cast<std::byte*>(stored.data()), info.dtype, info.shape));
+    for (const auto value : stored) {
+      if (!std::in_range<int32_t>(value))
+        fail("{} in {} holds {}, which is no token id", info.name, file.origin(tensor), value);
+    }
+    return std::vector<int32_t>(stored.begin(), stored.end());
+  };
+  if (info.dtype != DType::i64 && info.dtype != DType::i32)
+    fail("{} in {} is {}, and should be int64 or int32", info.name, file.origin(tensor), name_of(info.dtype));
+  return info.dtype == DType::i64 ? read_as(int64_t{}) : read_as(int32_t{});
+}
+
+}  // namespace
+
+graph::Batch read_token_file(const Path& path) {
+  safetensors::Reader file;
+  file.add_file(path);
+  const std::optional<size_t> ids = file.find("input_ids"), labels = file.find("labels"),
+                              mask = file.find("attention_mask");
+  if (!ids) fail("{} has no tensor input_ids", path.string());
+  const Dims& shape = file.tensor(*ids).shape;
+  if (shape.rank() != 2 || element_count(shape) == 0 || element_count(shape) > kMostTokens)
+    fail("input_ids in {} is {}, and should be [batch, seq], with 1 to 2^24 tokens", path.string(), to_string(shape));
+  for (const auto& other : {labels, mask}) {
+    if (other && file.tensor(*other).shape != shape)
+      fail("{} in {} is not of the shape of input_ids", file.tensor(*other).name, path.string());
+  }
+  // Padding on the right changes no token before it.
+  const std::vector<int32_t> attended = mask ? read_integers(file, *mask) : std::vector<int32_t>();
+  for (size_t i = 1; i < attended.size(); ++i) {
+    if (i % shape[1] != 0 && attended[i] > attended[i - 1])
+      fail("attention_mask in {} pads on the left; only padding on the right is possible", path.string());
+  }
+  graph::Batch batch = batch_of_rows(read_integers(file, *ids), shape[1]);
+  batch.labels = batch.shifted(labels ? read_integers(file, *labels) : batch.ids, 1, -1);
+  return batch;
+}
+
+bool holds_only_logits(const Path& path) {
+  try {
+    const std::vector<safetensors::Entry> entries = safetensors::read_header(InputFile(path));
+    return entries.size() == 1 && entries[0].info.name == "logits";
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void write_logits(const Model& model, DType dtype, Backend& backend, const graph::Batch& batch, const Path& path) {
+  const Path partial = path.parent_path() / fmt::format(".{}.{}.partial", path.filename().string(), getpid());
+  const InterruptScope interruptible;
+  const Descriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file) fail_errno("cannot create {}", path.string());
+  uint64_t size = 0, row_bytes = 0;
+  const auto append = [&](const void* data, size_t bytes) {
+    write_at(file, partial, std::exchange(size, size + bytes), {static_cast<const std::byte*>(data), bytes});
+  };
+  try {
+    const graph::Task task{.take_logits = [&](const float* values, int64_t rows) { append(values, rows * row_bytes); }};
+    Predictor predictor(model, dtype, backend, bounds_of(batch), task);
+    row_bytes = predictor.vocabulary * sizeof(float);
+    const Json entry = {{"dtype", "F32"},
+                        {"shape", {batch.lengths.size(), batch.lengths[0], predictor.vocabulary}},
+                        {"data_offsets", {0, batch.ids.size() * row_bytes}}};
+    std::string header = Json{{"logits", entry}}.dump();
+    const uint64_t header_size = round_up(header.size(), uint64_t{8});
+    header.resize(header_size, ' ');
+    append(&header_size, sizeof header_size);
+    append(header.data(), header_size);
+    predictor.run(batch, task);
+    sync_path(partial);
+    std::filesystem::rename(partial, path);
+  } catch (const std::exception&) {
+    unlink(partial.c_str());
+    throw;
+  }
+}
+
+}  // namespace mbridge::train
