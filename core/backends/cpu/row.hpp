@@ -18,10 +18,10 @@ class Row {
   int64_t width() const { return width_; }
 
   MBRIDGE_INLINE Floats operator[](int64_t i) const {
-    return narrow_ ? load(halves() + i, width_ - i) : load(floats() + i, width_ - i);
+    return narrow_ ? load(halves(i), width_ - i) : load(floats(i), width_ - i);
   }
   MBRIDGE_INLINE void set(int64_t i, Floats x) const {
-    narrow_ ? store(halves() + i, x, width_ - i) : store(floats() + i, x, width_ - i);
+    narrow_ ? store(halves(i), x, width_ - i) : store(floats(i), x, width_ - i);
   }
   MBRIDGE_INLINE void add(int64_t i, Floats x) const { set(i, (*this)[i] + x); }
 
@@ -41,7 +41,7 @@ class Row {
   MBRIDGE_INLINE void assign(Row from) const {
     if (!narrow_ || !from.narrow_) return assign(from, 1);
     for (int64_t i = 0; i < width_; i += 2 * int64_t{lanes}) {
-      store_bits(halves() + i, load_bits<Words>(from.halves() + i, from.width_ - i), width_ - i);
+      store_bits(halves(i), load_bits<Words>(from.halves(i), from.width_ - i), width_ - i);
     }
   }
   MBRIDGE_INLINE void assign(Row from, float scale) const {
@@ -58,20 +58,24 @@ class Row {
   MBRIDGE_INLINE void prefetch() const {
     for (int64_t byte = 0; byte < bytes(); byte += 64) __builtin_prefetch(static_cast<char*>(data_) + byte);
   }
+  MBRIDGE_INLINE void prefetch(int64_t i) const {
+    if (i < width_) __builtin_prefetch(narrow_ ? static_cast<void*>(halves(i)) : floats(i));
+  }
 
-  float element(int64_t i) const { return narrow_ ? float(halves()[i]) : floats()[i]; }
+  float element(int64_t i) const { return narrow_ ? float(*halves(i)) : *floats(i); }
   void set_element(int64_t i, float value) const {
     if (narrow_) {
-      halves()[i] = BFloat16::from(value);
+      *halves(i) = BFloat16::from(value);
     } else {
-      floats()[i] = value;
+      *floats(i) = value;
     }
   }
 
  private:
   int64_t bytes() const { return width_ * (narrow_ ? 2 : 4); }
-  BFloat16* halves() const { return static_cast<BFloat16*>(data_); }
-  float* floats() const { return static_cast<float*>(data_); }
+  // By way of integers, since a row that is left out has no address.
+  BFloat16* halves(int64_t i) const { return reinterpret_cast<BFloat16*>(reinterpret_cast<uintptr_t>(data_) + 2 * i); }
+  float* floats(int64_t i) const { return reinterpret_cast<float*>(reinterpret_cast<uintptr_t>(data_) + 4 * i); }
 
   void* data_ = nullptr;
   bool narrow_ = false;

@@ -67,6 +67,7 @@ void compute(Context& context, const ops::Rope& op) {
   for_each_row(context, op.x, [&](int64_t t, int64_t h) {
     const float* angles = op.table.at<float>(op.positions.at<int32_t>()[t]);
     const Row x(op.x, t, h), y(op.y, t, h), low(low_y, t, h);
+    Row(op.x, t + 2, h).prefetch();
     const float sign = op.inverse ? -1 : 1;
     for (int64_t i = 0; i < half; i += lanes) {
       const Floats cos = load(angles + i, half - i), sin = sign * load(angles + half + i, half - i);
@@ -87,8 +88,10 @@ void compute(Context& context, const ops::Rope& op) {
 template <>
 void compute(Context& context, const ops::Activation& op) {
   for_each_row(context, op.x, [&](int64_t t, int64_t h) {
-    const Row x(op.x, t, h), up(op.up, t, h);
+    const Row x(op.x, t, h), up(op.up, t, h), next_x(op.x, t + 1, h), next_up(op.up, t + 1, h);
     Row(op.y, t, h).fill([=, kind = op.kind, limit = op.limit](int64_t i) {
+      next_x.prefetch(i);
+      next_up.prefetch(i);
       const Factors factors = factors_of(kind, limit, x[i], up[i]);
       return factors.gate * factors.linear;
     });
@@ -100,7 +103,10 @@ void compute(Context& context, const ops::ActivationBackward& op) {
   const ops::Activation& f = op.forward;
   for_each_row(context, f.x, [&](int64_t t, int64_t h) {
     const Row x(f.x, t, h), up(f.up, t, h), dy(op.dy, t, h), dx(op.dx, t, h), dup(op.dup, t, h);
+    const Row next_x(f.x, t + 1, h), next_up(f.up, t + 1, h);
     for (int64_t i = 0; i < x.width(); i += lanes) {
+      next_x.prefetch(i);
+      next_up.prefetch(i);
       const Factors factors = factors_of(f.kind, f.limit, x[i], up[i]);
       const Floats slope = dy[i];
       dx.set(i, slope * factors.gate_slope * factors.linear);

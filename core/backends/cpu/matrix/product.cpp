@@ -13,6 +13,7 @@ namespace mbridge::cpu {
 namespace {
 
 constexpr int64_t most_dot_rows = 8, strip_rows = 96, deepest_words = 512;
+constexpr int64_t lookahead_rows = 3 * strip_rows;  // the last of a block, which fetch the next
 static_assert(strip_rows * (deepest_words + 16) <= PackingSpace::left_words);
 
 int64_t right_block_words() {
@@ -35,7 +36,9 @@ struct Blocking {
     // A transposed left factor is packed again for each block of columns, so those are made wider.
     const int64_t most_words = p.a.transposed ? deepest_words / 2 : deepest_words;
     depth = even_block(p.a.columns(), most_words * per_word(operands), 32);
-    const int64_t fitting = std::min<int64_t>(right_block_words() / words_in(depth, operands), 2048);
+    // With few rows, the next block arrives while this one is in use, and needs room too.
+    const int64_t room = right_block_words() / (p.out.rows <= lookahead_rows && !p.a.transposed ? 2 : 1);
+    const int64_t fitting = std::clamp<int64_t>(room / words_in(depth, operands), panel_width, 2048);
     columns = even_block(p.out.width, fitting - fitting % panel_width, panel_width);
     sums_apart = depth < p.a.columns() && p.out.dtype != DType::f32;
     const int64_t held = PackingSpace::sum_words / columns;
@@ -56,7 +59,7 @@ void multiply_block(const Factor& a, const Factor& b, const Destination& to, con
   Lookahead next_block(next_b);
   for (int64_t top = 0; top < a.rows(); top += strip_rows) {
     const Factor strip = strip_at(top);
-    const bool near_end = top + 3 * strip_rows >= a.rows();
+    const bool near_end = top + lookahead_rows >= a.rows();
     Lookahead ahead(strip_at(top + strip_rows).stored, near_end ? &next_block : nullptr);
     multiply_packed(pack_left(strip, operands, space.left), right,
                     {to.out.slice_rows(top, strip.rows()), to.addend.slice_rows(top, strip.rows()), to.scale}, &ahead);

@@ -7,6 +7,8 @@
 namespace mbridge::cpu {
 namespace {
 
+constexpr int words_per_step = 4;  // of a Lookahead
+
 // A BF16 or fp32 matrix in bytes, to find a tile's corner cheaply.
 struct Bytes {
   char* data = nullptr;
@@ -63,7 +65,6 @@ MBRIDGE_INLINE void add_word(Floats (&sums)[Rows][Vectors], const char* left, in
 
 template <bool Pairs, int Rows, int Vectors>
 __attribute__((noinline, flatten)) void multiply_tile(const Tiling& t, int64_t row, uint64_t column) {
-  constexpr int words_per_step = 4;
   Floats sums[Rows][Vectors];
   each_sum(sums, [](Floats& sum, int, int) { sum = Floats{}; });
   const char* left = t.left.at(row, 0);
@@ -145,6 +146,10 @@ void multiply_tiles(const Tiling& t, const Destination& to) {
   const int64_t rows = to.out.rows, width = to.out.width;
   const int64_t panels = width - width % panel_width, doubles = width - width % (2 * lanes);
   const int64_t singles = width - width % lanes;
+  if (t.ahead != nullptr) {
+    const int64_t tiles = rows * std::max(panels, int64_t{panel_width / 2}) / panel_width / tile_rows;
+    t.ahead->pace(tiles * ceil_div(t.words, words_per_step));
+  }
   multiply_columns<Pairs, panel_vectors>(t, 0, rows, 0, panels);
   multiply_columns<Pairs, 2>(t, 0, rows, panels, doubles);
   multiply_columns<Pairs, 1>(t, 0, rows, doubles, singles);
