@@ -15,7 +15,7 @@ void multiply_dot_rows(const Tensor& x, const Tensor& weight, const Destination&
   constexpr bool pairs = multiplies_pairs && sizeof(T) == 2;
   constexpr int64_t step = pairs ? 2 * lanes : lanes;
   const int64_t depth = x.width, columns = std::min<int64_t>(dot_columns, weight.rows - column);
-  const int64_t next_columns = dot_columns * weight.row_stride;
+  const T* next_weights = weight.at<T>(column + dot_columns);  // fetched in the order of memory, which is faster
   for (; row + Rows <= x.rows; row += Rows) {
     const T *inputs[Rows], *weights[dot_columns];
     Floats sums[Rows][dot_columns];
@@ -28,7 +28,7 @@ void multiply_dot_rows(const Tensor& x, const Tensor& weight, const Destination&
     const auto add = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
       MBRIDGE_UNROLLED
       for (int c = 0; c < dot_columns; ++c) {
-        __builtin_prefetch(weights[c] + k + next_columns);
+        __builtin_prefetch(next_weights + dot_columns * k + c * step);
         const Floats words = load_words<pairs>(weights[c] + k, count);
         MBRIDGE_UNROLLED
         for (int r = 0; r < Rows; ++r) {
