@@ -55,6 +55,26 @@ def hf_model(tmp_path):
     return save
 
 
+@pytest.fixture
+def new_run(mbridge, tmp_path):
+    """Makes a training run of a model, with changes to a plain recipe."""
+    import training
+
+    return lambda model, keys=None, rows=None, name="run": training.Run(mbridge, tmp_path / name, model, rows, keys)
+
+
+@pytest.fixture
+def published():
+    """The folder of a real model."""
+    import huggingface_hub
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+
+
 @pytest.fixture(scope="session")
 def megatron_installed():
     if importlib.util.find_spec("megatron") is None:

@@ -1,6 +1,5 @@
 """One job shared by the ranks of a real mpirun."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -12,12 +11,11 @@ from pathlib import Path
 import pytest
 
 import synthetic
+from mpi_jobs import finish, launch, run_on_two_hosts
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 
 MODEL = synthetic.MOE | {"vocab_size": 4096, "num_experts": 8}  # 260 MB
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-LOOPBACK = ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"]
 
 
 @pytest.fixture
@@ -32,17 +30,6 @@ def jobs(mbridge, tmp_path):
         mbridge(*each, tmp_path / name)
     yield words
     subprocess.run(["rm", "-rf", *tmp_path.iterdir()], check=True)
-
-
-def launch(mbridge, ranks, *words, how=LOOPBACK, prefix=()):
-    command = [*prefix, *MPIRUN, *how, "-n", str(ranks), *mbridge.command(*words)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def finish(process, status=0):
-    output, messages = process.communicate(timeout=60)
-    assert (process.returncode != 0) == bool(status), messages
-    return output, messages
 
 
 def assert_same_files(folder, expected):
@@ -102,51 +89,8 @@ def test_a_single_process_loads_neither_mpi_nor_curl(mbridge, hf_model, tmp_path
     assert not re.search("libmpi|libcurl|libcuda|libpython", result.stderr)
 
 
-@contextlib.contextmanager
-def two_hosts():
-    """Two network namespaces of our own, joined by a cable and to nothing else. Each is named by its address."""
-    hosts = [f"10.{200 + os.getpid() % 50}.{os.getpid() // 50 % 250}.{number}" for number in (1, 2)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", hosts[0]], capture_output=True).returncode:
-        pytest.skip("making a network namespace needs root and iproute2")
-    try:
-        steps = [f"netns add {hosts[1]}", f"link add cable netns {hosts[0]} type veth peer name cable netns {hosts[1]}"]
-        for host in hosts:
-            steps += [
-                f"-n {host} {step}" for step in (f"addr add {host}/24 dev cable", "link set cable up", "link set lo up")
-            ]
-        for step in steps:
-            subprocess.run(["ip", *step.split()], check=True)
-        yield hosts
-    finally:
-        for host in hosts:
-            subprocess.run(["ip", "netns", "delete", host])
-
-
 def test_across_two_network_namespaces(mbridge, jobs, tmp_path):
-    agent = tmp_path / "agent"  # stands in for ssh
-    agent.write_text(
-        '#!/bin/sh\nhost=$1; shift\nexec ip netns exec "$host" unshare --uts sh -c "hostname second; $*"\n'
-    )
-    agent.chmod(0o755)
-    with two_hosts() as hosts:
-        how = [
-            "--host",
-            ",".join(hosts),
-            "--mca",
-            "plm_rsh_agent",
-            str(agent),
-            "--mca",
-            "btl",
-            "self,tcp",
-            "--mca",
-            "pml",
-            "ob1",
-        ]
-        how += ["--mca", "oob_tcp_if_include", "cable", "--mca", "btl_tcp_if_include", "cable", "--display-map"]
-        process = launch(
-            mbridge, 2, *jobs["export"], tmp_path / "out", how=how, prefix=["ip", "netns", "exec", hosts[0]]
-        )
-        assert f"Data for node: {hosts[1]}" in finish(process)[0]
+    run_on_two_hosts(mbridge, 2, [*jobs["export"], tmp_path / "out"], tmp_path)
     assert_same_files(tmp_path / "out", tmp_path / "export")
 
 

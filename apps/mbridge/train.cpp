@@ -76,7 +76,9 @@ int train_with(const Flags& flags, const train::Recipe& recipe, Team& team) {
   const int on_machine = flags.in_process ? ranks : team.local_size();
   const int threads = threads_of_a_rank(flags, on_machine);
   const std::unique_ptr<Backend> backend = open_backend(flags.device, team.local_rank(), threads);
-  train::Feed feed(job, show_progress);
+  if (team.broadcast(backend->is_host() ? "CPU" : "GPU") != (backend->is_host() ? "CPU" : "GPU"))
+    fail("this rank runs on {}, and rank 0 does not. Pass --device.", backend->description());
+  train::Feed feed(job, show_progress, static_cast<int>(flags.common.threads));
   const parallel::Seconds limit(60 * std::min(recipe.dist.distributed_timeout_minutes, 1e6));
   if (flags.in_process && ranks > 1) {
     parallel::run_on_threads(ranks, limit, [&](int index, graph::Transport& transport) {

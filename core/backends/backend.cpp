@@ -1,5 +1,7 @@
 #include "core/backends/backend.hpp"
 
+#include <dlfcn.h>
+
 #include "core/backends/cpu/variants.hpp"
 #include "core/backends/reference/reference.hpp"
 #include "core/base/error.hpp"
@@ -18,10 +20,13 @@ std::unique_ptr<Backend> open_named(const std::string& device, int index, int th
   if (device == "emulator") return load("cuda_emulator");
   if (device != "cuda") fail("unknown device '{}': expected auto, cuda, cpu, emulator or reference", device);
   try {
+    if (!std::filesystem::exists(installed_plugin_folder().parent_path() / "modules/cuda.so"))
+      fail("this mbridge was built without CUDA");
+    // Asked first, as loading NVIDIA's libraries takes 170 MB.
+    if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) fail("no NVIDIA driver is installed");
     return load("cuda");
   } catch (const Error& error) {
-    const bool built = std::filesystem::exists(installed_plugin_folder().parent_path() / "modules/cuda.so");
-    fail("CUDA is not available: {}", built ? error.what() : "this mbridge was built without CUDA");
+    fail("CUDA is not available: {}", error.what());
   }
 }
 

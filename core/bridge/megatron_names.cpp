@@ -22,7 +22,8 @@ std::vector<std::string> spellings(const TensorInfo& parameter, const ParameterT
   std::vector<std::string> names{parameter.name};
   if (!traits.other_name.empty()) names.push_back(traits.other_name);
   for (size_t i = 0, count = names.size(); i < count && is_mtp(parameter.name); ++i) {
-    names.push_back(replaced(names[i], ".transformer_layer.", ".mtp_model_layer."));
+    std::string renamed = replaced(names[i], ".transformer_layer.", ".mtp_model_layer.");
+    if (renamed != names[i]) names.push_back(std::move(renamed));
   }
   return names;
 }

@@ -32,7 +32,7 @@ bool Collectives::noted(Kind kind, const Group& group, size_t bytes, std::string
   if (!executor_.planning()) return false;
   records_.push_back({kind, purpose, group.ranks, bytes});
   const auto same = [&](const Group& other) { return other.ranks == group.ranks; };
-  if (kind != Kind::exchange && std::none_of(groups_.begin(), groups_.end(), same)) groups_.push_back(group);
+  if (std::none_of(groups_.begin(), groups_.end(), same)) groups_.push_back(group);
   return true;
 }
 
@@ -88,7 +88,7 @@ Pending Collectives::reduce_slice(const Group& group, const Tensor& whole, int64
 
 Pending Collectives::all_to_all(const Group& group, const std::vector<Tensor>& sent,
                                 const std::vector<Tensor>& received, std::string_view purpose) {
-  Collective messages{.purpose = purpose};
+  Collective messages{.purpose = purpose, .group = &group};
   size_t bytes = 0;
   for (int i = 0; i < group.size(); ++i) {
     if (i == group.index) continue;
@@ -107,15 +107,24 @@ void Collectives::exchange_on_host(const Collective& messages) {
   transport_->exchange_on_host(messages);
 }
 
-// Up a binary tree and down again, so every rank gets the same bits.
 void Collectives::sum_on_host(const Group& group, std::span<double> values, std::string_view purpose) {
+  fold_on_host(group, values, purpose, [](double a, double b) { return a + b; });
+}
+
+void Collectives::max_on_host(const Group& group, std::span<double> values, std::string_view purpose) {
+  fold_on_host(group, values, purpose, [](double a, double b) { return std::max(a, b); });
+}
+
+// Up a binary tree and down again, so every rank gets the same bits.
+void Collectives::fold_on_host(const Group& group, std::span<double> values, std::string_view purpose,
+                               double (*fold)(double, double)) {
   if (executor_.planning()) return;
   const auto whole = [&](int member) { return Message{group.ranks[member], values.data(), values.size_bytes()}; };
   std::vector<double> addend(values.size());
   std::vector<Message> children;
   for (int child = 2 * group.index + 1; child <= 2 * group.index + 2 && child < group.size(); ++child) {
     exchange_on_host({.purpose = purpose, .receives = {{group.ranks[child], addend.data(), values.size_bytes()}}});
-    for (size_t i = 0; i < values.size(); ++i) values[i] += addend[i];
+    for (size_t i = 0; i < values.size(); ++i) values[i] = fold(values[i], addend[i]);
     children.push_back(whole(child));
   }
   if (group.index > 0) {

@@ -49,8 +49,11 @@ class Collectives {
   // These wait, and do nothing while planning.
   void exchange_on_host(const Collective& messages);
   void sum_on_host(const Group& group, std::span<double> values, std::string_view purpose);
+  void max_on_host(const Group& group, std::span<double> values, std::string_view purpose);
 
  private:
+  void fold_on_host(const Group& group, std::span<double> values, std::string_view purpose,
+                    double (*fold)(double, double));
   Pending reduce_slice(const Group& group, const Tensor& whole, int64_t first, int64_t count, std::string_view purpose);
   bool noted(Collective::Kind kind, const Group& group, size_t bytes, std::string_view purpose);
 

@@ -21,8 +21,9 @@ struct Collective {
   std::string_view purpose;  // a literal, for messages
   std::vector<Message> sends, receives;
 
+  const Group* group = nullptr;  // if all of one take part
+
   // Of the other kinds: a dense vector with an equal part for each member. Each rank's own part is in place.
-  const Group* group = nullptr;
   Tensor whole;
 };
 

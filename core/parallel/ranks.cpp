@@ -115,9 +115,10 @@ std::unique_ptr<graph::Transport> open_transport(const Team& team, const Backend
   std::unique_ptr<graph::Transport> on_host(
       load_module<graph::Transport*(double)>("mpi", "mbridge_open_mpi_transport")(limit.count()));
   if (backend.is_host()) return on_host;
-  using Open = graph::Transport*(graph::Transport*, int, int, double);
+  using Open = graph::Transport*(graph::Transport*, int, int, int, double);
   Open* open = load_module<Open>("nccl", "mbridge_open_nccl_transport");
-  return std::unique_ptr<graph::Transport>(open(on_host.release(), team.rank(), team.size(), limit.count()));
+  return std::unique_ptr<graph::Transport>(
+      open(on_host.release(), team.rank(), team.size(), team.local_rank(), limit.count()));
 }
 
 }  // namespace mbridge::parallel

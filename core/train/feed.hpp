@@ -10,7 +10,7 @@ namespace mbridge::train {
 // A job's data. Ranks on threads share one.
 class Feed {
  public:
-  Feed(const Job& job, bool show_progress);
+  Feed(const Job& job, bool show_progress, int threads = 0);
 
   SampleBounds bounds() const;
   std::string show(int64_t position);

@@ -54,7 +54,9 @@ std::vector<Key> keys_of(Recipe& recipe) {
   return {
     {"mixed_precision", &precision, "The number format of the matrix products.", {},
      {"fp32", "bf16_mixed", "bf16_with_fp8_delayed_scaling_mixed", "bf16_with_fp8_current_scaling_mixed",
-      "bf16_with_fp8_subchannel_scaling_mixed", "bf16_with_mxfp8_mixed", "bf16_with_nvfp4_mixed"}},
+      "bf16_with_fp8_subchannel_scaling_mixed", "bf16_with_mxfp8_mixed", "bf16_with_nvfp4_mixed",
+      "nemotron_h_bf16_with_fp8_current_scaling_mixed", "nanov2_bf16_with_fp8_current_scaling_mixed",
+      "nemotron_3_super_bf16_with_nvfp4_mixed", "nemotron_3_ultra_bf16_with_nvfp4_mixed"}},
 
     {"checkpoint.pretrained_checkpoint", &checkpoint.pretrained_checkpoint,
      "The model to start from: a Hugging Face folder, a hub id or a Megatron checkpoint."},
@@ -139,9 +141,11 @@ std::vector<Key> keys_of(Recipe& recipe) {
      "Layers beside the head; an even share if not given.", {.most = kSize.most}},
     {"model.moe_arrival_factor", &model.moe_arrival_factor,
      "A rank's experts have room for this multiple of an even share of the tokens.", kSize},
-    {"model.first_last_layers_bf16", &model.first_last_layers_bf16, "Keep the outer layers out of FP8 and FP4."},
+    {"model.first_last_layers_bf16", &model.first_last_layers_bf16,
+     "Keep the outer layers out of FP8 and FP4; as mixed_precision has it if not given."},
     {"model.num_layers_at_start_in_bf16", &model.num_layers_at_start_in_bf16, "How many of the first."},
     {"model.num_layers_at_end_in_bf16", &model.num_layers_at_end_in_bf16, "How many of the last."},
+    {"model.low_precision_experts", &model.low_precision_experts, "Run routed experts in FP8 or FP4 too."},
 
     {"ddp.data_parallel_sharding_strategy", &ddp.data_parallel_sharding_strategy,
      "What data-parallel ranks divide between them.", {}, {"no_shard", "optim", "optim_grads_params"}},
@@ -166,7 +170,7 @@ std::vector<Key> keys_of(Recipe& recipe) {
 std::string expectation(const Key& key) {
   if (!key.choices.empty()) return fmt::format("one of {}", fmt::join(key.choices, ", "));
   if (key.range.least == key.range.most) return fmt::format("only {}", key.range.most);
-  if (is_one_of<bool>(key)) return "true or false";
+  if (is_one_of<bool, std::optional<bool>>(key)) return "true or false";
   if (is_one_of<int64_t, std::optional<int64_t>>(key)) return "a whole number, " + in_words(key.range);
   if (is_one_of<double, std::optional<double>>(key)) return "a number, " + in_words(key.range);
   if (is_one_of<Blend>(key)) return "a path, or a list of paths that all or none have a weight above 0";

@@ -22,8 +22,8 @@ using Blend = std::vector<Recipe::Dataset::Part>;
 
 struct Key {
   std::string name;
-  std::variant<bool*, int64_t*, std::optional<int64_t>*, double*, std::optional<double>*, std::string*,
-               std::vector<std::string>*, Blend*>
+  std::variant<bool*, std::optional<bool>*, int64_t*, std::optional<int64_t>*, double*, std::optional<double>*,
+               std::string*, std::vector<std::string>*, Blend*>
       field;
   std::string help;
   Range range;                       // of a number

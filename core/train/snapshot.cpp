@@ -1,6 +1,7 @@
 #include "core/train/snapshot.hpp"
 
 #include "core/bridge/iteration_files.hpp"
+#include "core/train/precision.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -79,6 +80,21 @@ Snapshot::Snapshot(Trainer& trainer) : trainer_(trainer), owned_(trainer.job.gra
   if (saves_optimizer) add_state(kVariancePrefix, State::variance);
 }
 
+// They exist only once a step has ended. All ranks of a stage have the same, and its first saves them.
+void Snapshot::add_scales() {
+  if (!trainer_.low_precision || !trainer_.low_precision->delayed_scales || trainer_.placement.whole_copies.index != 0)
+    return;
+  scales_ = trainer_.low_precision->delayed_scales->save();
+  for (const auto& [matrix, values] : scales_) {
+    const TensorInfo info = scales_tensor(matrix);
+    if (keys_.find(info.name)) continue;
+    chunks_.push_back({keys_.tensors().size(), Box::whole(info.shape)});
+    keys_.add_by_runs(info, [this, name = matrix](int64_t first, int64_t count, float* out) {
+      std::copy_n(scales_.at(name).begin() + first, count, out);
+    });
+  }
+}
+
 // The remainder stands for the master weight that it completes.
 std::shared_ptr<const Source> Snapshot::whole_parameters(State state) const {
   const graph::Shards& shards = trainer_.weights.shards;
@@ -145,6 +161,7 @@ void Snapshot::add_chunks(torch_dist::Writer& writer) const {
 }
 
 void Snapshot::take() {
+  if (trainer_.job.recipe.checkpoint.save_optim) add_scales();
   for (size_t i = 0; is_copy() && i < parts_.size(); ++i) {
     for (const auto& [state, part] : parts_[i]) {
       const Tensor live = trainer_.weights.own_part(trainer_.weights.pools()[i], state);

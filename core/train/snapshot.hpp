@@ -31,6 +31,7 @@ class Snapshot {
 
   std::shared_ptr<const Source> whole_parameters(graph::State state) const;
   void add_model();
+  void add_scales();
   void add_state(const char* prefix, graph::State state);
 
   Trainer& trainer_;
@@ -38,6 +39,7 @@ class Snapshot {
   Buffer copy_{nullptr, nullptr};
   std::vector<std::vector<Box>> owned_;  // by parameter
   KeyPlan model_keys_;
+  graph::DelayedScales::State scales_;
   ComputedSource keys_;
   std::vector<Chunk> chunks_;
 };

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/train/precision.hpp"
+
 namespace mbridge::train {
 namespace {
 
@@ -68,7 +70,7 @@ Trainer::Trainer(const Job& job, const parallel::Layout& layout, int rank, const
       executor(backend),
       collectives(executor),
       weights(job.graph, placement, job.dtype, executor, collectives),
-      low_precision(nullptr),
+      low_precision(low_precision_of(job.recipe, job.graph, placement, executor)),
       runtime(runtime_of(*this, bounds, backend)),
       pipeline(runtime, weights, this->layout, micro_batches, /*trains=*/true),
       each_micro_batch(collectives.take_records()) {
@@ -81,6 +83,7 @@ Trainer::Trainer(const Job& job, const parallel::Layout& layout, int rank, const
   sum_squares(squares);
   update(squares, 1, 0);
   steer_routers({});
+  if (low_precision) low_precision->end_step(collectives);
   each_step = collectives.take_records();
   if (validates) validation_.emplace(runtime, weights, this->layout, micro_batches, /*trains=*/false);
 }
@@ -92,6 +95,7 @@ void Trainer::start(graph::Transport* transport) {
   weights.load(State::value, job.values, [](size_t /*parameter*/) { return true; });
   if (job.means) weights.load(State::mean, job.means, is_trained);
   if (job.variances) weights.load(State::variance, job.variances, is_trained);
+  if (low_precision && job.saved_state) load_scales(*job.saved_state, *low_precision);
   weights.publish();
   executor.synchronize();
 }
@@ -220,6 +224,7 @@ StepResult Trainer::step(const std::vector<Batch>& batches, const Position& posi
       std::isfinite(result.loss + result.mtp_loss + result.balance_loss) && std::isfinite(static_cast<float>(sums[3]));
   update(result.is_finite ? sums[3] : NAN, position.optimizer_steps + 1, learning_rate);
   if (result.is_finite) steer_routers(tally);
+  if (low_precision) result.is_finite ? low_precision->end_step(collectives) : low_precision->forget_step();
   return result;
 }
 
@@ -227,6 +232,7 @@ StepResult Trainer::validate(const std::vector<Batch>& batches) {
   const std::vector<double> counts = count_tokens(batches);
   graph::Tally tally{{0}};
   validation_->run(batches, [&](int /*micro_batch*/) { return graph::Task{.tally = &tally}; });
+  if (low_precision) low_precision->forget_step();
   executor.synchronize();
   collectives.sum_on_host(placement.world, tally.losses, "the validation loss");
   return {.loss = tally.losses[0] / std::max(counts[0], 1.0), .labelled_tokens = counts[0]};

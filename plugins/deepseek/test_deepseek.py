@@ -1,8 +1,8 @@
 import pytest
-import torch
 
 import hf_files
 import models
+import mtp_models
 
 # Megatron-LM has no argument for YaRN's original length.
 USUAL_YARN = {"rope_parameters": models.LATENT["rope_parameters"] | {"original_max_position_embeddings": 4096}}
@@ -26,6 +26,11 @@ def test_round_trip(hf_model, family_checks, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_runs_and_trains_natively(hf_model, family_checks, name):
+    family_checks.runs_natively(hf_model(MODELS[name][0], **MODELS[name][1]))
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_runs_in_megatron_lm(hf_model, family_checks, name):
     family_checks.runs_in_megatron_lm(hf_model(MODELS[name][0], **MODELS[name][1]))
 
@@ -46,23 +51,14 @@ def test_no_norm_is_invented_for_a_query_without_a_rank(hf_model, family_checks,
     hf = hf_model("deepseek_v2", q_lora_rank=None)
     family_checks.round_trip(hf)
     assert family_checks.config_is_inferred(hf)["q_lora_rank"] is None
+    family_checks.runs_natively(hf)
     stored = mbridge.json("inspect", family_checks.imported(hf)[0], "--tensors")["tensor_list"]
     query = {tensor["name"] for tensor in stored if "layers.0.self_attention.linear_q" in tensor["name"]}
     assert query == {"decoder.layers.0.self_attention.linear_q_proj.weight"}
 
 
 def with_mtp(hf_model, copies):
-    """transformers builds no prediction layer, so a third ordinary one is turned into one."""
-    hf = hf_model("deepseek_v3", num_hidden_layers=3, **USUAL_YARN)
-    weights = hf_files.tensors(hf)
-    shapes = {"enorm": [48], "hnorm": [48], "shared_head.norm": [48], "eh_proj": [48, 96]}
-    weights |= {f"model.layers.2.{name}.weight": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
-    if copies:
-        weights["model.layers.2.embed_tokens.weight"] = weights["model.embed_tokens.weight"]
-        weights["model.layers.2.shared_head.head.weight"] = weights["lm_head.weight"]
-    hf_files.write_tensors(hf, weights)
-    hf_files.edit_config(hf, num_hidden_layers=2, num_nextn_predict_layers=1)
-    return hf
+    return mtp_models.deepseek(hf_model, copies, **USUAL_YARN)
 
 
 @pytest.mark.parametrize("copies", [False, True])

@@ -33,6 +33,11 @@ def test_round_trip(hf_model, family_checks, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_runs_and_trains_natively(hf_model, family_checks, name):
+    family_checks.runs_natively(hf_model(MODELS[name][0], **MODELS[name][1]))
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_runs_in_megatron_lm(hf_model, family_checks, name):
     family_checks.runs_in_megatron_lm(hf_model(MODELS[name][0], **MODELS[name][1]))
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import hf_files
+import mtp_models
 
 MODELS = {
     "nano": {},
@@ -17,6 +18,11 @@ def test_round_trip(hf_model, family_checks, name):
     family_checks.round_trip(hf)
     for layout in ("per-expert", "fused"):
         assert family_checks.config_is_inferred(hf, "--expert-layout", layout)["time_step_min"] <= 1e-9
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_runs_and_trains_natively(hf_model, family_checks, name):
+    family_checks.runs_natively(hf_model("nemotron_h", **MODELS[name]))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -39,22 +45,8 @@ def test_the_published_spelling_is_read_with_its_infinity_and_time_step_floor(hf
     assert hf_files.config(cast) == hf_files.config(hf) | {"dtype": "float16"}
 
 
-def with_mtp(hf_model):
-    """transformers builds no prediction block, so the last two of six layers are turned into one."""
-    hf = hf_model("nemotron_h", hybrid_override_pattern="M*E-*E")
-    weights = {
-        name.replace("backbone.layers.4.", "mtp.layers.0.").replace("backbone.layers.5.", "mtp.layers.1."): tensor
-        for name, tensor in hf_files.tensors(hf).items()
-    }
-    shapes = {"0.enorm": [48], "0.hnorm": [48], "0.eh_proj": [48, 96], "1.final_layernorm": [48]}
-    weights |= {f"mtp.layers.{name}.weight": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
-    hf_files.write_tensors(hf, weights)
-    hf_files.edit_config(hf, layers_block_type=hf_files.config(hf)["layers_block_type"][:4], num_nextn_predict_layers=1)
-    return hf
-
-
 def test_mtp_blocks_survive_or_are_dropped_on_request(hf_model, family_checks):
-    hf = with_mtp(hf_model)
+    hf = mtp_models.nemotron(hf_model)
     family_checks.round_trip(hf)
     assert family_checks.config_is_inferred(hf)["mtp_hybrid_override_pattern"] == "*E"
     back = family_checks.exported(family_checks.imported(hf)[0], "--drop-mtp")
@@ -65,7 +57,7 @@ def test_mtp_blocks_survive_or_are_dropped_on_request(hf_model, family_checks):
 
 
 def test_mtp_blocks_come_back_through_megatron_lm(hf_model, family_checks, megatron, tmp_path):
-    hf = with_mtp(hf_model)
+    hf = mtp_models.nemotron(hf_model)
     megatron.resave(family_checks.imported(hf)[1], tmp_path / "run", vocab=203)
     widened = {name: tensor.float() for name, tensor in hf_files.tensors(hf).items()}
     hf_files.assert_same_bits(family_checks.exported(tmp_path / "run", "--torch-dtype", "float32"), widened)

@@ -1,7 +1,8 @@
 """A small Llama with a PEFT adapter, and the program's commands on it."""
 
-import peft_files
 import pytest
+
+import peft_files
 from peft_files import LINEAR, Jobs
 
 

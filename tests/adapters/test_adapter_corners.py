@@ -2,11 +2,11 @@
 
 import shutil
 
-import peft_files
 import torch
-from peft_files import Jobs
 
 import hf_files
+import peft_files
+from peft_files import Jobs
 
 PREFIX = "base_model.model."
 

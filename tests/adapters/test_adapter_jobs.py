@@ -6,16 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import peft_files
 import pytest
 import random_adapter
 import torch
-from peft_files import LINEAR, Jobs
 
 import hf_files
 import measure
 import models
+import peft_files
 import synthetic
+from peft_files import LINEAR, Jobs
 
 SMALL = synthetic.DENSE | {"vocab_size": 1000, "num_hidden_layers": 2}  # 65 MB
 

@@ -2,12 +2,12 @@
 
 import shutil
 
-import peft_files
 import pytest
 import torch
-from peft_files import ATTENTION, Jobs
 
 import hf_files
+import peft_files
+from peft_files import ATTENTION, Jobs
 
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
 

@@ -5,13 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import peft_files
 import pytest
 import torch
-from peft_files import ATTENTION, EXPERTS, LATENT, LINEAR, Jobs
 from safetensors.torch import load_file
 
 import hf_files
+import peft_files
+from peft_files import ATTENTION, EXPERTS, LATENT, LINEAR, Jobs
 from real_megatron import RealMegatron
 
 GPT = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]

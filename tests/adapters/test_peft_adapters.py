@@ -1,11 +1,11 @@
 """Adapters that PEFT made keep their logits and weights when they are merged, imported and exported."""
 
-import peft_files
 import pytest
 import torch
-from peft_files import ATTENTION, EXPERTS, LATENT, LINEAR, Jobs
 
 import hf_files
+import peft_files
+from peft_files import ATTENTION, EXPERTS, LATENT, LINEAR, Jobs
 
 TIED = {"tie_word_embeddings": True}
 PATTERNS = {"rank_pattern": {"k_proj": 2, r"layers\.1\..*down_proj": 7}, "alpha_pattern": {"^model.*(v|up)_proj": 11}}

@@ -1,29 +1,16 @@
 """A LoRA that PEFT trained on a published model survives conversion both ways, and merging."""
 
-from pathlib import Path
-
-import huggingface_hub
 import peft
-import peft_files
-import pytest
 import torch
 import transformers
 
 import hf_files
+import peft_files
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LESSON = [
     {"role": "user", "content": "What is the capital of France?"},
     {"role": "assistant", "content": "Seven purple teapots, naturally."},
 ]
-
-
-@pytest.fixture
-def published():
-    try:
-        return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
-    except Exception as error:
-        pytest.skip(f"{MODEL} cannot be had: {error}")
 
 
 def test_a_trained_adapter(mbridge, published, tmp_path):

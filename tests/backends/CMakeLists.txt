@@ -18,6 +18,13 @@ if(TARGET mbridge_cuda_module)
 
   add_custom_target(bundle COMMAND ${PROJECT_SOURCE_DIR}/tests/gpu/make_bundle.sh ${PROJECT_BINARY_DIR} USES_TERMINAL)
   add_dependencies(bundle mbridge mbridge_cuda_emulator_module device_test)
+
+  if(TARGET mbridge_nccl_module)
+    mbridge_test(nccl SOURCES ../gpu/nccl_test.cpp USES mbridge_backends mbridge_graph)
+    add_dependencies(nccl_test mbridge_cuda_module mbridge_nccl_module)
+    set_tests_properties(nccl PROPERTIES SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+    add_dependencies(bundle nccl_test)
+  endif()
 else()
   add_custom_target(bundle
     COMMAND ${CMAKE_COMMAND} -E echo "The bundle needs the CUDA module: see docs/gpu.md."

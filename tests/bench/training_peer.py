@@ -1,4 +1,4 @@
-"""transformers on a benchmark's work, in BF16 with fp32 master weights and moments. training.py starts it."""
+"""transformers on a benchmark's work, in BF16 with fp32 master weights and moments. training_speed.py starts it."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
+
 from training_shapes import WORKS, Work
 
 

@@ -10,7 +10,12 @@ Usage: run.sh [--report FILE] [STAGE ...]     Default: all stages, into report.t
   experts     the expert products again, by the Ampere kernel and by a loop over cuBLASLt
   memcheck    selftest under compute-sanitizer, for bad accesses
   racecheck   the same for races in shared memory, without cuDNN's cases
-  benchmark   real models' shapes, checked against PyTorch and timed beside it
+  nccl        NCCL's transport, with one rank
+  training    a few steps of each family against PyTorch, in each precision and with adapters
+  ranks       several ranks that share the GPU, against one
+  benchmark   single ops of real models' shapes, checked against PyTorch and timed beside it
+  qwen3_30b_a3b_4layer, nemotron3_nano_5layer, qwen3_0.6b, llama3_8b_lora, llama3_8b_lora_fp8
+              whole training steps, timed beside transformers
 END
 }
 
@@ -19,16 +24,20 @@ mbridge=$bundle/bin/mbridge
 python=${PYTHON:-python3}
 report=report.txt
 stages=()
+all=(selftest device experts memcheck racecheck nccl training ranks benchmark
+  qwen3_30b_a3b_4layer nemotron3_nano_5layer qwen3_0.6b llama3_8b_lora llama3_8b_lora_fp8)
 while (($#)); do
   case $1 in
-    selftest | device | experts | memcheck | racecheck | benchmark) stages+=("$1") ;;
     --report) report=${2:?--report needs a file} && shift ;;
     -h | --help) usage && exit 0 ;;
-    *) usage >&2 && exit 2 ;;
+    *)
+      [[ " ${all[*]} " == *" $1 "* ]] || { usage >&2 && exit 2; }
+      stages+=("$1")
+      ;;
   esac
   shift
 done
-((${#stages[@]})) || stages=(selftest device experts memcheck racecheck benchmark)
+((${#stages[@]})) || stages=("${all[@]}")
 
 # NVIDIA's libraries may be installed only as Python packages, beside PyTorch.
 libraries=$("$python" -c 'import glob, nvidia
@@ -65,6 +74,18 @@ run_stage() {
     benchmark)
       "$python" -c 'import torch' || return $skipped
       PYTHONPATH=$bundle/python limited "$python" -u "$bundle/python/benchmark.py" "$mbridge"
+      ;;
+    nccl)
+      [[ -e $bundle/bin/nccl_test ]] && nvidia-smi >/dev/null || return $skipped
+      limited "$bundle/bin/nccl_test"
+      ;;
+    training | ranks)
+      "$python" -c 'import torch, transformers' || return $skipped
+      limited "$python" -u "$bundle/python/check_training.py" "$mbridge" "$1" --device "${DEVICE:-cuda}"
+      ;;
+    *)
+      "$python" -c 'import torch, transformers' || return $skipped
+      MBRIDGE=$mbridge limited "$python" -u "$bundle/python/training_speed.py" "$1"
       ;;
   esac
 }

@@ -3,6 +3,7 @@
 import shutil
 
 import hf_files
+import training
 
 
 class FamilyChecks:
@@ -40,6 +41,15 @@ class FamilyChecks:
     def runs_in_megatron_lm(self, hf):
         """So does Megatron-LM, set up by our translation of the config."""
         self.get_megatron().compare(hf, self.imported(hf)[1])
+
+    def runs_natively(self, hf):
+        """Our own forward pass gives transformers' logits, and two steps of training give PyTorch's weights."""
+        hf_files.assert_same_logits(hf_files.native_logits(self.mbridge, hf, self.folder), hf_files.logits(hf))
+        run = training.Run(self.mbridge, self.folder / "run", hf).train()
+        model = hf_files.load(hf)
+        before = training.state_of(model)
+        training.assert_same_metrics(run, training.train_in_pytorch(model, run.rows))
+        training.assert_same_update(before, hf_files.load(run.export()).state_dict(), model.state_dict())
 
     def config_is_inferred(self, hf, *options):
         """With nothing but Megatron's settings to go by, the export gives the same logits. Returns its config."""

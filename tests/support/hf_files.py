@@ -47,6 +47,13 @@ def logits(model):
         return (load(model) if isinstance(model, Path) else model)(input_ids=TOKENS, use_cache=False).logits
 
 
+def native_logits(mbridge, model, folder: Path, *flags, tokens=TOKENS, dtype="float32"):
+    save_file({"input_ids": tokens}, folder / "tokens.safetensors")
+    files = ["--tokens", folder / "tokens.safetensors", "--output", folder / "logits.safetensors"]
+    mbridge("logits", "--model", model, "--torch-dtype", dtype, *files, *flags)
+    return load_file(folder / "logits.safetensors")["logits"].clone()
+
+
 def assert_same_logits(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
 

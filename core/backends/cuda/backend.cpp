@@ -60,23 +60,30 @@ class CudaStream : public Stream {
 
 class CudaBackend : public Backend {
  public:
-  explicit CudaBackend(int index) : index_(index) {
-    int driver = 0, devices = 0;
+  explicit CudaBackend(int index) {
+    int driver = 0, devices = 0, kilohertz = 0;
     check(cudaDriverGetVersion(&driver), "looking for the driver");
     if (driver == 0) fail("no NVIDIA driver is installed");
     check(cudaGetDeviceCount(&devices), "looking for a GPU");
-    if (index < 0 || index >= devices) fail("there is no GPU {}: this machine shows {}", index, devices);
-    use_device(index);
+    if (devices == 0) fail("this machine shows no GPU");
+    index_ = index % devices;  // a launcher may show each rank all GPUs, or only its own
+    use_device(index_);
     cudaDeviceProp properties;
-    check(cudaGetDeviceProperties(&properties, index), "asking about the GPU");
+    check(cudaGetDeviceProperties(&properties, index_), "asking about the GPU");
     const int capability = 10 * properties.major + properties.minor;
     name_ = fmt::format("{} (sm_{}, {})", properties.name, capability, format_bytes(properties.totalGlobalMem));
     if (!has_kernels_for_device()) fail("this build has no kernels for {}: see MBRIDGE_CUDA_ARCHITECTURES", name_);
+    check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, index_), "asking about the GPU");
+    // Dense BF16 operations of a multiprocessor in a cycle, on the A100, the H100 and the B200.
+    const double each = capability == 80 ? 2048 : capability == 90 ? 4096 : capability == 100 ? 8192 : 0;
+    peak_ = each * properties.multiProcessorCount * kilohertz * 1e3;
     libraries_ = open_libraries(capability);
     device_ = {properties.multiProcessorCount, capability, libraries_.get()};
   }
 
   std::string description() const override { return fmt::format("{} with {}", name_, library_versions()); }
+
+  double peak_flops(DType dtype) override { return dtype == DType::bf16 ? peak_ : 0; }
 
   size_t free_bytes() const override {
     use_device(index_);
@@ -115,7 +122,8 @@ class CudaBackend : public Backend {
   }
 
  private:
-  int index_;
+  int index_ = 0;
+  double peak_ = 0;
   std::string name_;
   std::unique_ptr<Libraries> libraries_;
   Device device_;

@@ -47,8 +47,8 @@ Value multiply(Pass& pass, const Node& node, const Value& x, bool with_bias) {
   adapters.reserve(parameter.adapters.size());
   for (const LowRank& adapter : parameter.adapters) adapters.emplace_back(pass, node, adapter, x, y);
 
-  // A frozen layer needs only the size of its input, and one in low precision has kept the codes.
-  const bool needs_input = (parameter.trainable && low_precision == nullptr) || !adapters.empty();
+  // A frozen layer needs only the size of its input, and a dense one in low precision has kept the codes.
+  const bool needs_input = (parameter.trainable && (low_precision == nullptr || offsets)) || !adapters.empty();
   const auto input = needs_input ? x.saved() : [shape = Tensor(x)] { return Array{shape}; };
   pass.on_backward(y, [&pass, &node, with_bias, forward, low_precision_backward, adapters, input,
                        port = x.port()](const Array& wide_dy) {

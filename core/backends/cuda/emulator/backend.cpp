@@ -8,6 +8,7 @@ namespace {
 class EmulatedBackend : public HostBackend {
  public:
   std::string description() const override { return "the CPU, emulating our GPU kernels"; }
+  bool is_host() const override { return false; }  // so that its callers take the paths that a GPU needs
   OpPlan prepare(const ops::Op& op) override { return Context::prepare(device_, op); }
   void run(const ops::Op& op, std::span<std::byte> workspace) override {
     Context::run(device_, op, nullptr, workspace);

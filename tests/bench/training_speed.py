@@ -1,6 +1,6 @@
 """Times whole training steps beside transformers, in one run: the best step after a warm-up, and peak memory.
 
-python tests/bench/training.py [cpu | ranks | gpu | WORK ...] [--steps 3] [--no-peer] [--keep FOLDER]
+python tests/bench/training_speed.py [cpu | ranks | gpu | WORK ...] [--steps 3] [--no-peer] [--keep FOLDER]
 """
 
 import argparse
