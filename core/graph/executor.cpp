@@ -116,9 +116,8 @@ void Executor::write(const Tensor& tensor, const Fill& fill) {
   stream_->copy(tensor.data, staged, bytes_of(tensor));
 }
 
-Array Executor::upload(std::span<const int32_t> values, int64_t width) {
-  const int64_t count = std::ssize(values);
-  Array array = allocate(width > 0 ? Extent{DType::i32, count / width, 1, width} : Extent::vector(DType::i32, count));
+Array Executor::upload(std::span<const int32_t> values, int64_t rows, int64_t width) {
+  Array array = allocate({DType::i32, rows, 1, width});
   write(array, [&](std::byte* to) { std::copy(values.begin(), values.end(), reinterpret_cast<int32_t*>(to)); });
   return array;
 }

@@ -71,7 +71,8 @@ class Executor {
   // These take dense tensors. `use` is called by the next synchronize() at the latest.
   void zero(const Tensor& tensor);
   void write(const Tensor& tensor, const Fill& fill);
-  Array upload(std::span<const int32_t> values, int64_t width = 0);
+  Array upload(std::span<const int32_t> values, int64_t rows, int64_t width);  // planning needs no values
+  Array upload(std::span<const int32_t> values) { return upload(values, 1, std::ssize(values)); }
   void read(const Tensor& tensor, std::function<void(const std::byte* host_memory)> use);
   void synchronize();
 

@@ -13,7 +13,7 @@ Value kept_rows(Pass& pass, const Value& x, const Keeps& keeps) {
   std::vector<int32_t> slots(x.rows);
   int32_t count = 0;
   for (int64_t t = 0; t < x.rows; ++t) slots[t] = pass.executor.planning() || keeps(t) ? count++ : -1;
-  return scatter_rows(pass, x, pass.executor.upload(slots, 1), count);
+  return scatter_rows(pass, x, pass.executor.upload(slots, x.rows, 1), count);
 }
 
 void give_logits(Pass& pass, const Node& node, Value x) {

@@ -11,7 +11,7 @@ namespace {
 int64_t total(const std::vector<int64_t>& counts) { return std::accumulate(counts.begin(), counts.end(), int64_t{0}); }
 
 std::vector<int32_t> admitted_choices(Executor& executor, const Routing& routing) {
-  std::vector<int32_t> choices(routing.experts.count());
+  std::vector<int32_t> choices(executor.planning() ? 0 : routing.experts.count());
   executor.read(routing.experts, [&](const std::byte* values) {
     std::copy_n(reinterpret_cast<const int32_t*>(values), choices.size(), choices.begin());
   });
@@ -29,6 +29,7 @@ std::vector<int32_t> admitted_choices(Executor& executor, const Routing& routing
 std::vector<int32_t> swap_choices(Pass& pass, std::vector<std::vector<int32_t>>& outgoing, int64_t top_k,
                                   Journey& journey) {
   const Group& group = pass.runtime.placement.experts;
+  journey.received.resize(group.size());
   Collective counts{.purpose = "the number of tokens for its experts"},
       choices{.purpose = "the tokens for its experts"};
   for (int i = 0; i < group.size(); ++i) {
@@ -53,9 +54,32 @@ std::vector<int32_t> swap_choices(Pass& pass, std::vector<std::vector<int32_t>>&
   return incoming;
 }
 
-std::vector<int64_t> shared_out(int64_t count, int members) {
-  std::vector<int64_t> shares(members, ceil_div(count, members));
-  return shares;
+struct Fanout {
+  int64_t top_k;
+  int64_t experts;       // on each rank
+  int64_t parts;         // the ranks that share each expert
+  int64_t destinations;  // the most for a token
+};
+
+// Gives each member the choices of the tokens that go to it. Returns each token's rows among all that are sent.
+std::vector<int32_t> address_tokens(const std::vector<int32_t>& choices, const Fanout& f,
+                                    std::vector<std::vector<int32_t>>& outgoing) {
+  const int64_t count = std::ssize(choices) / f.top_k;
+  std::vector<std::vector<int64_t>> tokens(outgoing.size());
+  for (int64_t i = 0; i < std::ssize(choices); ++i) {
+    const int64_t first = choices[i] / f.experts * f.parts;
+    for (int64_t member = first; choices[i] >= 0 && member < first + f.parts; ++member) {
+      if (tokens[member].empty() || tokens[member].back() != i / f.top_k) tokens[member].push_back(i / f.top_k);
+      outgoing[member].resize(tokens[member].size() * f.top_k, -1);
+      *(outgoing[member].end() - f.top_k + i % f.top_k) = choices[i];
+    }
+  }
+  std::vector<int32_t> places(count * f.destinations, -1), used(count);
+  int32_t row = 0;
+  for (const std::vector<int64_t>& each : tokens) {
+    for (const int64_t token : each) places[token * f.destinations + used[token]++] = row++;
+  }
+  return places;
 }
 
 std::vector<Tensor> cut_rows(const Tensor& rows, const std::vector<int64_t>& counts) {
@@ -80,31 +104,15 @@ Journey::Journey(Pass& pass, const Routing& routing) {
                                          std::llround(static_cast<double>(fair_rows) * pass.runtime.arrival_factor));
 
   const std::vector<int32_t> choices = admitted_choices(pass.executor, routing);
-  std::vector<int32_t> places(routing.experts.rows * destinations, -1), incoming;
+  std::vector<int32_t> places, incoming;
   if (pass.executor.planning()) {
-    sent = shared_out(most_tokens * destinations, members);
-    received = shared_out(std::min(room, most_tokens * members), members);
-    incoming.resize(total(received) * top_k);
+    sent.assign(members, ceil_div(most_tokens * destinations, members));
+    received.assign(members, ceil_div(std::min(room, most_tokens * members), members));
     expert_rows = room;
   } else {
-    std::vector<std::vector<int32_t>> outgoing(members), tokens(members);
-    for (int32_t t = 0; t < routing.experts.rows; ++t) {
-      for (int64_t j = 0; j < top_k; ++j) {
-        const int32_t expert = choices[t * top_k + j];
-        for (int64_t i = expert / local * parts; expert >= 0 && i < (expert / local + 1) * parts; ++i) {
-          if (tokens[i].empty() || tokens[i].back() != t) tokens[i].push_back(t);
-          outgoing[i].resize(tokens[i].size() * top_k, -1);
-          outgoing[i][(tokens[i].size() - 1) * top_k + j] = expert;
-        }
-      }
-    }
-    std::vector<int64_t> used(routing.experts.rows);
-    int32_t row = 0;
-    for (const std::vector<int32_t>& each : tokens) {
-      for (const int32_t t : each) places[t * destinations + used[t]++] = row++;
-      sent.push_back(std::ssize(each));
-    }
-    received.resize(members);
+    std::vector<std::vector<int32_t>> outgoing(members);
+    places = address_tokens(choices, {top_k, local, parts, destinations}, outgoing);
+    for (const std::vector<int32_t>& each : outgoing) sent.push_back(std::ssize(each) / top_k);
     incoming = swap_choices(pass, outgoing, top_k, *this);
     expert_rows = std::count_if(incoming.begin(), incoming.end(), [](int32_t expert) { return expert >= 0; });
   }
@@ -115,8 +123,8 @@ Journey::Journey(Pass& pass, const Routing& routing) {
         placement.world.own(), static_cast<double>(expert_rows) / static_cast<double>(fair_rows),
         pass.runtime.arrival_factor);
   }
-  slots = pass.executor.upload(places, destinations);
-  experts = pass.executor.upload(incoming, top_k);
+  slots = pass.executor.upload(places, routing.experts.rows, destinations);
+  experts = pass.executor.upload(incoming, total(received), top_k);
 }
 
 Value travel(Pass& pass, const Value& rows, const std::shared_ptr<const Journey>& journey, bool home) {

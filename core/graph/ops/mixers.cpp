@@ -51,7 +51,7 @@ std::vector<Array> attend_to_cache(Pass& pass, const Node& node, ops::Attention&
     for (int32_t i = pass.batch.earlier[d]; i < counts[d]; ++i) slots.push_back(static_cast<int32_t>(d * room + i));
   }
   for (int64_t d = 0; d <= documents; ++d) offsets[d] = static_cast<int32_t>(d * room);
-  std::vector<Array> indices{pass.executor.upload(slots, 1), pass.executor.upload(offsets),
+  std::vector<Array> indices{pass.executor.upload(slots, op.q.rows, 1), pass.executor.upload(offsets),
                              pass.executor.upload(counts)};
   for (const auto& [name, tensor] : {std::pair{"keys", &op.k}, {"values", &op.v}}) {
     const Tensor cache = cached(pass, node, name, {tensor->dtype, room, tensor->heads, tensor->width});
