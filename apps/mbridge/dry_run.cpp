@@ -1,6 +1,7 @@
 #include "apps/mbridge/dry_run.hpp"
 
 #include "apps/mbridge/job.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/base/text.hpp"
 #include "core/train/feed.hpp"
 #include "core/train/rehearsal.hpp"

@@ -1,5 +1,6 @@
 #include "apps/mbridge/running.hpp"
 
+#include "core/backends/open_backend.hpp"
 #include "core/train/inference.hpp"
 
 namespace mbridge::app {

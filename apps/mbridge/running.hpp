@@ -1,7 +1,7 @@
 #pragma once
 
 #include "apps/mbridge/merge_lora.hpp"
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 
 // What the commands that run a model share.
 namespace mbridge::app {

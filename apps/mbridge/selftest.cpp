@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "apps/mbridge/command.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/backends/suite/suite.hpp"
 #include "core/base/error.hpp"
 #include "core/base/text.hpp"

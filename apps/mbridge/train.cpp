@@ -3,6 +3,7 @@
 
 #include "apps/mbridge/dry_run.hpp"
 #include "apps/mbridge/running.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/base/log.hpp"
 #include "core/parallel/thread_transport.hpp"
 #include "core/train/rehearsal.hpp"
@@ -58,7 +59,44 @@ void train_as(const Flags& flags, train::Feed& feed, const Registry& registry, p
                                                show(summary["iterations"]), kept));
 }
 
-int train_with(const Flags& flags, const train::Recipe& recipe, Team& team) {
+parallel::Seconds wait_limit(const train::Job& job) {
+  return parallel::Seconds(60 * std::min(job.recipe.dist.distributed_timeout_minutes, 1e6));
+}
+
+void train_on_threads(const Flags& flags, const train::Job& job, const Registry& registry) {
+  const auto ranks = static_cast<int>(flags.processes);
+  train::require_possible(job, job.layout(ranks), {job.recipe.dataset.seq_length, 1});
+  std::vector<std::unique_ptr<Backend>> backends(ranks);
+  for (auto& backend : backends) backend = open_backend(flags.device, 0, threads_of_a_rank(flags, ranks));
+  train::Feed feed(job, !flags.common.no_progress, static_cast<int>(flags.common.threads));
+  parallel::run_on_threads(ranks, wait_limit(job), [&](int index, graph::Transport& transport) {
+    parallel::Rank rank(index, ranks, ranks, &transport);
+    try {
+      train_as(flags, feed, registry, rank, *backends[index]);
+    } catch (const std::exception& error) {
+      rank.end_job(error);
+    }
+  });
+}
+
+void train_in_team(const Flags& flags, const train::Job& job, const Registry& registry, const Team& team) {
+  std::unique_ptr<graph::Transport> transport =
+      team.size() > 1 ? parallel::open_host_transport(wait_limit(job)) : nullptr;
+  parallel::Rank rank(team.rank(), team.size(), team.local_size(), transport.get());
+  if (rank.leads()) train::require_possible(job, job.layout(team.size()), {job.recipe.dataset.seq_length, 1});
+  rank.barrier();
+  const std::unique_ptr<Backend> backend =
+      open_backend(flags.device, team.local_rank(), threads_of_a_rank(flags, team.local_size()));
+  rank.require_agreement(backend->is_host() ? "CPU" : "GPU", "whether they have a GPU");
+  if (transport && !backend->is_host()) {
+    transport = parallel::add_nccl(std::move(transport), team, wait_limit(job));
+    rank = parallel::Rank(team.rank(), team.size(), 1, transport.get());
+  }
+  train::Feed feed(job, !flags.common.no_progress && rank.leads(), static_cast<int>(flags.common.threads));
+  train_as(flags, feed, registry, rank, *backend);
+}
+
+int train_with(const Flags& flags, const train::Recipe& recipe, const Team& team) {
   const Registry registry(flags.common.plugin_paths);
   const bool show_progress = !flags.common.no_progress && team.leads();
   const train::Job job =
@@ -67,33 +105,11 @@ int train_with(const Flags& flags, const train::Recipe& recipe, Team& team) {
     return dry_run(job, flags.dry_run, static_cast<int>(flags.processes), flags.device, flags.common.json);
   if (flags.shown_sample >= 0) {
     print_result(train::Feed(job, show_progress).show(flags.shown_sample));
-    return 0;
+  } else if (flags.in_process && flags.processes > 1) {
+    train_on_threads(flags, job, registry);
+  } else {
+    train_in_team(flags, job, registry, team);
   }
-  const int ranks = flags.in_process ? static_cast<int>(flags.processes) : team.size();
-  if (team.leads()) train::require_possible(job, job.layout(ranks), {recipe.dataset.seq_length, 1});
-  team.barrier();
-
-  const int on_machine = flags.in_process ? ranks : team.local_size();
-  const int threads = threads_of_a_rank(flags, on_machine);
-  const std::unique_ptr<Backend> backend = open_backend(flags.device, team.local_rank(), threads);
-  if (team.broadcast(backend->is_host() ? "CPU" : "GPU") != (backend->is_host() ? "CPU" : "GPU"))
-    fail("this rank runs on {}, and rank 0 does not. Pass --device.", backend->description());
-  train::Feed feed(job, show_progress, static_cast<int>(flags.common.threads));
-  const parallel::Seconds limit(60 * std::min(recipe.dist.distributed_timeout_minutes, 1e6));
-  if (flags.in_process && ranks > 1) {
-    parallel::run_on_threads(ranks, limit, [&](int index, graph::Transport& transport) {
-      parallel::Rank rank(index, ranks, ranks, &transport);
-      try {
-        train_as(flags, feed, registry, rank, index == 0 ? *backend : *open_backend(flags.device, 0, threads));
-      } catch (const std::exception& error) {
-        rank.end_job(error);
-      }
-    });
-    return 0;
-  }
-  const auto transport = ranks > 1 ? parallel::open_transport(team, *backend, limit) : nullptr;
-  parallel::Rank rank(team.rank(), ranks, backend->is_host() ? on_machine : 1, transport.get());
-  train_as(flags, feed, registry, rank, *backend);
   return 0;
 }
 

@@ -1,4 +1,5 @@
 #include "apps/mbridge/running.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/verification.hpp"

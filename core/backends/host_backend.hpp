@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 
 namespace mbridge {
 

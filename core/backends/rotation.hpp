@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backends/ops.hpp"
+#include "core/graph/device/ops.hpp"
 
 namespace mbridge::ops {
 

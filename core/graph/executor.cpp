@@ -31,8 +31,14 @@ Tensor Executor::named(const std::string& name, const std::string& purpose, cons
 }
 
 void Executor::adopt(MemoryPlan& plan) {
-  plan.place();
-  scratch_bytes_ = std::max(scratch_bytes_, plan.scratch_bytes);
+  plan.place_held();
+  plans_.push_back(&plan);
+}
+
+size_t Executor::scratch_bytes() const {
+  size_t bytes = 0;
+  for (MemoryPlan* plan : plans_) bytes = std::max(bytes, plan->scratch_bytes());
+  return bytes;
 }
 
 Array Executor::allocate(const Extent& extent) {
@@ -57,7 +63,7 @@ Array Executor::allocate(const Extent& extent) {
 }
 
 std::map<std::string, size_t> Executor::bytes_by_purpose() const {
-  std::map<std::string, size_t> bytes{{"activations", scratch_bytes_}, {"workspace", aligned(workspace_bytes_)}};
+  std::map<std::string, size_t> bytes{{"activations", scratch_bytes()}, {"workspace", aligned(workspace_bytes_)}};
   for (const KeptTensor& each : kept_) bytes[each.purpose] += aligned(bytes_of(each.tensor));
   return bytes;
 }
@@ -77,7 +83,7 @@ void Executor::start() {
   if (!backend_->is_host()) staging_ = backend_->allocate(staging_bytes_, Memory::pinned);
   stream_ = backend_->make_stream();
   scratch_ = memory_.get();
-  workspace_ = scratch_ + scratch_bytes_;
+  workspace_ = scratch_ + scratch_bytes();
   std::byte* next = workspace_ + aligned(workspace_bytes_);
   for (KeptTensor& each : kept_) {
     each.tensor.data = std::exchange(next, next + aligned(bytes_of(each.tensor)));

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 #include "core/graph/memory_plan.hpp"
 
 namespace mbridge::graph {
@@ -55,7 +55,7 @@ class Executor {
   // The same, for whoever first asks by this name.
   Tensor named(const std::string& name, const std::string& purpose, const Extent& extent, Fill initial = nullptr);
 
-  // Arrays come from the current frame. A plan is complete once it has been adopted.
+  // Arrays come from the current frame. A plan is complete once it has been adopted, and must then stay.
   void enter(std::shared_ptr<Frame> frame) { frame_ = std::move(frame); }
   void adopt(MemoryPlan& plan);
   Array allocate(const Extent& extent);
@@ -86,16 +86,18 @@ class Executor {
     Fill initial;
   };
 
+  size_t scratch_bytes() const;
   std::byte* imagined_address(size_t bytes);
   std::byte* stage(size_t bytes);
 
   Backend* backend_;
   std::vector<KeptTensor> kept_;
   std::map<std::string, Kept> names_;
+  std::vector<MemoryPlan*> plans_;
   std::shared_ptr<Frame> frame_;
   std::set<std::string> kernels_;
   size_t imagined_bytes_ = 0;
-  size_t scratch_bytes_ = 0, workspace_bytes_ = 0;
+  size_t workspace_bytes_ = 0;
   size_t staging_bytes_ = 4 * kTileBytes, staged_bytes_ = 0;
   std::vector<std::function<void()>> arriving_;
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <limits>
+#include <optional>
 #include <vector>
 
 namespace mbridge::graph {
@@ -18,8 +19,10 @@ struct MemoryPlan {
     bool is_held = false;
   };
 
-  // Gives each block its offset, once the trace has ended.
-  void place();
+  // These give the held blocks and the others their offsets, once the trace has ended. The second takes longer, so it
+  // waits until it is needed.
+  void place_held();
+  size_t scratch_bytes();
 
   std::vector<Block> blocks;
 
@@ -27,7 +30,7 @@ struct MemoryPlan {
   // that pause are held in memory of the micro-batch's own; all others share the scratch memory.
   size_t pause = kNever;
   size_t held_bytes = 0;
-  size_t scratch_bytes = 0;
+  std::optional<size_t> placed_bytes;
 };
 
 }  // namespace mbridge::graph

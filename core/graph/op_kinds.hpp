@@ -5,7 +5,7 @@
 // The ops that a plugin may ask for. Each runs its forward pass and records its backward pass.
 namespace mbridge::graph {
 
-using Inputs = const std::vector<Value>&;
+using Inputs = std::vector<Value>&;  // an op may drop them early
 using RunOp = Value(Pass& pass, const Node& node, Inputs inputs);
 
 struct OpKind {

@@ -96,6 +96,23 @@ Value& Pass::arrived(size_t node) {
   return value;
 }
 
+Value Pass::run_later(const Node& node, const std::vector<Value>& inputs) {
+  Value later;
+  for (size_t wave = 0; wave < inputs[0].waves.size(); ++wave) {
+    std::vector<std::function<Value()>> own;
+    for (const Value& input : inputs) {
+      if (input.waves.empty()) fail("only some of its inputs were dispatched to experts");
+      own.push_back(input.waves[wave]);
+    }
+    later.waves.push_back(once([this, &node, own] {
+      std::vector<Value> values(own.size());
+      std::transform(own.begin(), own.end(), values.begin(), [](const auto& get) { return get(); });
+      return node.kind->run(*this, node, values);
+    }));
+  }
+  return later;
+}
+
 void Pass::run_node(const Node& node) {
   std::vector<Value> inputs;
   inputs.reserve(node.inputs.size());
@@ -103,7 +120,8 @@ void Pass::run_node(const Node& node) {
   for (const int32_t input : node.inputs) {
     if (runtime.graph.nodes[input].last_use == node.index) values_.erase(input);
   }
-  Value result = node.kind->run(*this, node, inputs);
+  const bool in_waves = !inputs.empty() && !inputs[0].waves.empty() && node.name != "combine";
+  Value result = in_waves ? run_later(node, inputs) : node.kind->run(*this, node, inputs);
   if (node.last_use > node.index) values_[node.index] = std::move(result);
   runtime.weights.release();
 }

@@ -26,6 +26,7 @@ struct Runtime {
   float adapter_dropout = 0;
   std::optional<double> capacity_factor;
   double arrival_factor = 4;  // how many times its fair share of rows a rank's experts have room for
+  int64_t waves = 1;          // in which tokens travel to experts on other ranks
   double balance_coefficient = 0;
   bool balances_each_sample = false;
 };
@@ -109,6 +110,7 @@ class Pass {
   bool recomputes(size_t segment) const;
   void run_segment(size_t segment);
   void run_node(const Node& node);
+  Value run_later(const Node& node, const std::vector<Value>& inputs);
   Value& arrived(size_t node);
   void forward_without_tape(size_t segment);
   void recompute(size_t segment);

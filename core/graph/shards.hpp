@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backends/tensor.hpp"
+#include "core/graph/device/tensor.hpp"
 #include "core/graph/graph.hpp"
 #include "core/graph/placement.hpp"
 

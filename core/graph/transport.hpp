@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 #include "core/graph/placement.hpp"
 
 namespace mbridge::graph {

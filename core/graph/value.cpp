@@ -104,6 +104,13 @@ Value Value::viewed(const Tensor& part) const {
   return result;
 }
 
+std::function<Value()> once(std::function<Value()> make) {
+  return [state = std::make_shared<std::pair<std::function<Value()>, Value>>(std::move(make), Value())] {
+    if (state->first) state->second = std::exchange(state->first, nullptr)();
+    return state->second;
+  };
+}
+
 std::function<Array()> Value::saved() const {
   if (remake) return remake;
   return [array = Array(*this)] { return array; };

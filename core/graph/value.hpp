@@ -69,11 +69,18 @@ struct Value : Array {
   // If set, the value is still on its way from other ranks, and this gives it.
   std::function<Value()> await;
 
+  // Or it is rows of experts that come in waves. Each wave is computed when it is first asked for, so one can go
+  // through its experts while the others travel.
+  std::vector<std::function<Value()>> waves;
+
   Port port() const { return {*this, gradient}; }
   Value viewed(const Tensor& part) const;
 
   // For the backward pass.
   std::function<Array()> saved() const;
 };
+
+// Calls `make` the first time, and from then on keeps only its result.
+std::function<Value()> once(std::function<Value()> make);
 
 }  // namespace mbridge::graph

@@ -66,6 +66,11 @@ void Rank::barrier() {
   broadcast({});
 }
 
+void Rank::require_agreement(const std::string& text, const char* what) {
+  if (broadcast(text) != text)
+    fail("this rank and rank 0 differ in {}. All ranks need the same options, files and devices.", what);
+}
+
 void Rank::end_job(const std::exception& error) const {
   log::write(log::Level::error, fmt::format("rank {}: {}", rank_, error.what()));
   _exit(1);
@@ -111,10 +116,12 @@ int relaunch(int ranks) {
   return WIFEXITED(status) && WEXITSTATUS(status) <= 2 ? WEXITSTATUS(status) : 1;
 }
 
-std::unique_ptr<graph::Transport> open_transport(const Team& team, const Backend& backend, Seconds limit) {
-  std::unique_ptr<graph::Transport> on_host(
-      load_module<graph::Transport*(double)>("mpi", "mbridge_open_mpi_transport")(limit.count()));
-  if (backend.is_host()) return on_host;
+std::unique_ptr<graph::Transport> open_host_transport(Seconds limit) {
+  using Open = graph::Transport*(double);
+  return std::unique_ptr<graph::Transport>(load_module<Open>("mpi", "mbridge_open_mpi_transport")(limit.count()));
+}
+
+std::unique_ptr<graph::Transport> add_nccl(std::unique_ptr<graph::Transport> on_host, const Team& team, Seconds limit) {
   using Open = graph::Transport*(graph::Transport*, int, int, int, double);
   Open* open = load_module<Open>("nccl", "mbridge_open_nccl_transport");
   return std::unique_ptr<graph::Transport>(

@@ -17,6 +17,9 @@ class Rank final : public Team {
   std::string broadcast(std::string text) override;
   void barrier() override;
 
+  // Fails unless rank 0 says the same.
+  void require_agreement(const std::string& text, const char* what);
+
   // Reports the error and ends this process at once. Its launcher then ends the other ranks.
   [[noreturn]] void end_job(const std::exception& error) const;
 
@@ -34,7 +37,8 @@ void refuse_torchrun();
 // request to save and stop.
 int relaunch(int ranks);
 
-// For processes that have joined a team. With a GPU, its data go through NCCL.
-std::unique_ptr<graph::Transport> open_transport(const Team& team, const Backend& backend, Seconds limit);
+// For processes that have joined a team: Open MPI, and NCCL in front of that for a GPU's data.
+std::unique_ptr<graph::Transport> open_host_transport(Seconds limit);
+std::unique_ptr<graph::Transport> add_nccl(std::unique_ptr<graph::Transport> on_host, const Team& team, Seconds limit);
 
 }  // namespace mbridge::parallel

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "core/backends/ops.hpp"
 #include "core/bridge/settings.hpp"
+#include "core/graph/device/ops.hpp"
 
 namespace mbridge::train {
 namespace {

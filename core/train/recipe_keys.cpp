@@ -141,6 +141,8 @@ std::vector<Key> keys_of(Recipe& recipe) {
      "Layers beside the head; an even share if not given.", {.most = kSize.most}},
     {"model.moe_arrival_factor", &model.moe_arrival_factor,
      "A rank's experts have room for this multiple of an even share of the tokens.", kSize},
+    {"model.moe_dispatch_waves", &model.moe_dispatch_waves,
+     "Send tokens to other ranks' experts in this many parts, so that one computes while others travel.", {.least = 1, .most = 16}},
     {"model.first_last_layers_bf16", &model.first_last_layers_bf16,
      "Keep the outer layers out of FP8 and FP4; as mixed_precision has it if not given."},
     {"model.num_layers_at_start_in_bf16", &model.num_layers_at_start_in_bf16, "How many of the first."},

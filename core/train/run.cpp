@@ -85,6 +85,10 @@ class Run {
         schedule_(recipe_, length_.iterations),
         trainer_(feed.job, feed.job.layout(rank.size()), rank.rank(), feed.bounds(), &backend,
                  feed.data.validation != nullptr) {
+    rank.require_agreement(to_json(recipe_).dump(-1, ' ', false, Json::error_handler_t::replace), "their recipes");
+    rank.require_agreement(fmt::format("{} {}", position_.iteration, feed.job.model.text()),
+                           "the model or the iteration that they load");
+    rank.require_agreement(position_.data_identity, "their tokens");
     require_room(trainer_.executor, rank.neighbours, [&] { return ways_to_fit(feed, rank, backend); });
     if (rank.leads()) describe();
     if (rank.leads() && options.saves) lock_ = claim_run_folder(feed.job);

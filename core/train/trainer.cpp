@@ -47,6 +47,7 @@ graph::Runtime runtime_of(Trainer& t, const SampleBounds& sample, const Backend*
           .adapter_dropout = static_cast<float>(t.job.adapter_dropout),
           .capacity_factor = recipe.model.moe_expert_capacity_factor,
           .arrival_factor = recipe.model.moe_arrival_factor,
+          .waves = recipe.model.moe_dispatch_waves,
           .balance_coefficient = t.job.balance_coefficient(),
           .balances_each_sample = t.job.balances_each_sample()};
 }

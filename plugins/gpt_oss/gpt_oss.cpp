@@ -58,7 +58,7 @@ void describe(const Scope& model) {
     const ExpertParameters weights = experts(moe, /*biases=*/false);
     const ExpertParameters biases = experts(moe, /*biases=*/true);
     const Mlp each{{moe, {weights.first, biases.first}}, {moe, {weights.second, biases.second}}};
-    add_to_hidden(moe, moe.mix(each, moe.input));
+    add_to_hidden(moe, op::combine(moe, each(op::dispatch(moe, moe.input, moe.routing))));
   });
   predict(model, tables);
 }

@@ -8,6 +8,7 @@
 #include "core/backends/reference/reference.hpp"
 #include "core/backends/suite/suite.hpp"
 #include "core/backends/suite/trial.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/base/error.hpp"
 
 namespace {

@@ -6,6 +6,7 @@
 
 #include "core/backends/suite/suite.hpp"
 #include "core/backends/suite/trial.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/base/error.hpp"
 
 namespace mbridge {

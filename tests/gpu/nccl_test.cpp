@@ -5,6 +5,7 @@
 
 #include "core/base/error.hpp"
 #include "core/base/module.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/graph/transport.hpp"
 
 namespace mbridge {

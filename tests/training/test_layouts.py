@@ -55,7 +55,7 @@ def draw_layout(draw, has_experts):
         keys["model.num_layers_in_last_pipeline_stage"] = draw.choice([None, None, 0, 2])
     keys["ddp.data_parallel_sharding_strategy"] = draw.choice(["no_shard", "optim", "optim_grads_params"])
     keys["model.recompute_granularity"] = draw.choice(["none", "selective", "full"])
-    return ranks, keys | {"model.moe_arrival_factor": 8}
+    return ranks, keys | {"model.moe_arrival_factor": 8, "model.moe_dispatch_waves": draw.choice([1, 2, 3])}
 
 
 def train_under_a_random_layout(run, draw, has_experts, keys):

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/backends/cpu/simd.hpp"
-#include "core/backends/tensor.hpp"
+#include "core/graph/device/tensor.hpp"
 
 namespace mbridge::cpu {
 

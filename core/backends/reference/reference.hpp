@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 
 // Each op as its plain formula, in double precision on the host. Every other back end is checked against these.
 namespace mbridge::reference {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 
 // The one suite that checks every back end against the references.
 namespace mbridge::suite {

@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "core/backends/backend.hpp"
+#include "core/graph/device/backend.hpp"
 
 namespace mbridge::suite {
 

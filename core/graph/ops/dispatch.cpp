@@ -22,33 +22,25 @@ Value sort_by_expert(Pass& pass, const Value& x, Routing routing, int64_t rows) 
   return sorted;
 }
 
-}  // namespace
-
-Value run_dispatch(Pass& pass, const Node& /*node*/, Inputs inputs) {
-  if (!inputs[1].routing || inputs[1] || inputs[0].routing) fail("it needs tokens, and the result of 'route'");
-  const Routing& routing = *inputs[1].routing;
-  const Value x = as_matrix(pass, inputs[0]);
-  require_size("the number of rows", x.rows, routing.experts.rows);
-  if (pass.runtime.placement.experts.size() == 1 && !routing.admitted)
-    return sort_by_expert(pass, x, routing, routing.experts.count());
-
-  const auto journey = std::make_shared<const Journey>(pass, routing);
+// Starts a wave on its way. What is returned waits for it.
+std::function<Value()> send_wave(Pass& pass, const Value& x, const Routing& routing, int64_t wave) {
+  const auto journey = std::make_shared<const Journey>(pass, routing, wave);
   const auto send = [&](const Value& each) {
     const int64_t rows = std::accumulate(journey->sent.begin(), journey->sent.end(), int64_t{0});
     return travel(pass, scatter_rows(pass, each, journey->slots, rows), journey, /*home=*/false);
   };
-  Value later;
-  later.await = [&pass, journey, count = routing.expert_count, weights = send(routing.weights), tokens = send(x)] {
+  const Value weights = send(routing.weights), tokens = send(x);
+  return once([&pass, journey, count = routing.expert_count, weights, tokens] {
     Routing here{.expert_count = count, .experts = journey->experts, .weights = weights.await(), .journey = journey};
     return sort_by_expert(pass, tokens.await(), std::move(here), journey->expert_rows);
-  };
-  return later;
+  });
 }
 
-Value run_combine(Pass& pass, const Node& /*node*/, Inputs inputs) {
-  if (!inputs[0].routing || !inputs[0]) fail("it needs rows that were dispatched");
-  require_whole_heads(pass, inputs[0]);
-  const Value rows = as_matrix(pass, inputs[0]);
+// Each token's weighted sum of the rows that this rank's experts made of it.
+Value weigh(Pass& pass, const Value& results) {
+  if (!results.routing || !results) fail("it needs rows that were dispatched");
+  require_whole_heads(pass, results);
+  const Value rows = as_matrix(pass, results);
   const Routing& routing = *rows.routing;
   Value y = pass.result({rows.dtype, routing.slots.rows, 1, rows.width}, {}, rows.gradient || routing.weights.gradient);
   const auto forward = [kept = std::array<Array, 3>{rows, routing.slots, routing.weights}, out = Tensor(y)] {
@@ -62,10 +54,40 @@ Value run_combine(Pass& pass, const Node& /*node*/, Inputs inputs) {
                      drows.commit();
                      dweights.commit();
                    });
-  if (!routing.journey) return y;
+  return y;
+}
+
+}  // namespace
+
+Value run_dispatch(Pass& pass, const Node& /*node*/, Inputs inputs) {
+  if (!inputs[1].routing || inputs[1] || inputs[0].routing) fail("it needs tokens, and the result of 'route'");
+  const Routing& routing = *inputs[1].routing;
+  const Value x = as_matrix(pass, inputs[0]);
+  require_size("the number of rows", x.rows, routing.experts.rows);
+  if (pass.runtime.placement.experts.size() == 1 && !routing.admitted)
+    return sort_by_expert(pass, x, routing, routing.experts.count());
+
   Value later;
-  later.await = [&pass, slots = routing.journey->slots, returning = travel(pass, y, routing.journey, /*home=*/true)] {
-    return sum_rows(pass, returning.await(), slots);
+  for (int64_t wave = 0; wave < pass.runtime.waves; ++wave) later.waves.push_back(send_wave(pass, x, routing, wave));
+  return later;
+}
+
+Value run_combine(Pass& pass, const Node& node, Inputs inputs) {
+  if (inputs[0].waves.empty()) return weigh(pass, inputs[0]);
+  std::vector<std::pair<Value, Array>> returning;
+  for (std::function<Value()>& wave : inputs[0].waves) {
+    const Value results = std::exchange(wave, nullptr)(), sums = weigh(pass, results);
+    returning.emplace_back(travel(pass, sums, results.routing->journey, /*home=*/true),
+                           results.routing->journey->slots);
+  }
+  Value later;
+  later.await = [&pass, &node, returning] {
+    std::vector<Value> sums;
+    for (const auto& [rows, slots] : returning) {
+      sums.push_back(sum_rows(pass, rows.await(), slots));
+      if (sums.size() == 2) sums = {run_add(pass, node, sums)};
+    }
+    return sums[0];
   };
   return later;
 }

@@ -91,19 +91,22 @@ std::vector<Tensor> cut_rows(const Tensor& rows, const std::vector<int64_t>& cou
 
 }  // namespace
 
-Journey::Journey(Pass& pass, const Routing& routing) {
+Journey::Journey(Pass& pass, const Routing& routing, int64_t wave) {
   const Placement& placement = pass.runtime.placement;
   const int members = placement.experts.size(), parts = placement.expert_tensor.size();
   const int64_t top_k = routing.experts.width, local = routing.expert_count / placement.expert_blocks();
   const int64_t destinations = std::min<int64_t>(top_k, placement.expert_blocks()) * parts;
 
   // Room for every token choosing this rank would be many times what is ever used.
-  const int64_t most_tokens = pass.runtime.bounds.padded(pass.runtime.bounds.tokens) / placement.tokens.size();
+  const int64_t all_tokens = pass.runtime.bounds.padded(pass.runtime.bounds.tokens) / placement.tokens.size();
+  const int64_t most_tokens = ceil_div(all_tokens, pass.runtime.waves);
   const int64_t fair_rows = most_tokens * top_k * parts;
   const int64_t room = std::min<int64_t>(most_tokens * members * std::min(top_k, local),
                                          std::llround(static_cast<double>(fair_rows) * pass.runtime.arrival_factor));
 
-  const std::vector<int32_t> choices = admitted_choices(pass.executor, routing);
+  std::vector<int32_t> choices = admitted_choices(pass.executor, routing);
+  for (int64_t i = 0; i < std::ssize(choices); ++i)
+    choices[i] = i / top_k % pass.runtime.waves == wave ? choices[i] : -1;
   std::vector<int32_t> places, incoming;
   if (pass.executor.planning()) {
     sent.assign(members, ceil_div(most_tokens * destinations, members));

@@ -4,11 +4,11 @@
 
 namespace mbridge::graph {
 
-// How one batch's tokens travel to the ranks that hold their experts. A token goes once to each such rank, which
-// weighs and sums its own experts' results before it sends one row back.
+// How one wave of a batch's tokens travel to the ranks that hold their experts. A token goes once to each such rank,
+// which weighs and sums its own experts' results before it sends one row back.
 struct Journey {
   // Waits for the router, and agrees with the other ranks. While planning, it takes the most that there is room for.
-  Journey(Pass& pass, const Routing& routing);
+  Journey(Pass& pass, const Routing& routing, int64_t wave);
 
   Array slots;                // [T, destinations]: a token's rows among those sent
   std::vector<int64_t> sent;  // tokens, by member of the group

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/backends/tensor.hpp"
+#include "core/graph/device/tensor.hpp"
 
 // Matrix products on one thread.
 namespace mbridge::cpu {

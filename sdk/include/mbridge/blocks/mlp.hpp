@@ -27,7 +27,8 @@ struct Mlp {
   Projection first;
   Projection second;
 
-  Value operator()(Value x) const { return second(activate(first.scope, first(x))); }
+  Value widen(Value x) const { return activate(first.scope, first(x)); }
+  Value operator()(Value x) const { return second(widen(x)); }
 
  private:
   static Value activate(const Scope& s, Value x) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "mbridge/blocks/mlp.hpp"
 
 // Mixtures of experts. E counts the routed experts.
@@ -98,8 +100,6 @@ inline Mlp routed_experts(const Scope& moe, int64_t in, const std::string& form)
 struct Router : Scope {
   Value input;
   Value routing;
-
-  Value mix(const Mlp& experts, Value x) const { return op::combine(*this, experts(op::dispatch(*this, x, routing))); }
 };
 
 // The norm before a mixture of experts, and its router.
@@ -131,28 +131,39 @@ struct MoeNames {
   std::string fused_form = "fused_experts";  // the user's choice applies to every form that starts so
 };
 
+inline std::optional<Mlp> shared_expert(const Scope& moe) {
+  const Scope shared = moe.at("shared_experts.", "shared_experts.");
+  if (const Setting width = moe.megatron("moe_shared_expert_intermediate_size"); width.given())
+    return mlp(shared, width.count());
+  // Where a family has shared experts and a model has none, transformers still builds one, of no width.
+  const bool family_has_them = moe.has("moe_router_enable_expert_bias") || moe.has("multi_latent_attention");
+  if (shared.has_form("empty_shared_expert", "down_proj.weight", family_has_them)) {
+    const int64_t hidden = moe.size("hidden_size");
+    for (const std::string& part : first_projections(moe)) shared.tensor(part + ".weight", {0, hidden});
+    shared.tensor("down_proj.weight", {hidden, 0});
+  }
+  return std::nullopt;
+}
+
 // A layer's mixture of experts, with its router, any shared expert, and any latent projections.
 inline void moe(const Scope& layer, const MoeNames& hf = {}) {
   const Router s = router(layer, hf.norm, hf.prefix, "gate");
   const int64_t hidden = s.size("hidden_size");
   const Setting latent = s.megatron("moe_latent_size");
+  std::optional<Projection> narrow, widen;
   if (latent.given()) {
-    const Value narrow = linear(s, "fc1_latent_proj", "fc1_latent_proj", {latent.count(), hidden})(s.input);
-    const Projection widen = linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()});
-    add_to_hidden(s, widen(s.mix(routed_experts(s, latent.count(), hf.fused_form), narrow)));
-  } else {
-    add_to_hidden(s, s.mix(routed_experts(s, hidden, hf.fused_form), s.input));
+    narrow.emplace(linear(s, "fc1_latent_proj", "fc1_latent_proj", {latent.count(), hidden}));
+    widen.emplace(linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()}));
   }
+  const Mlp experts = routed_experts(s, latent.otherwise(hidden).count(), hf.fused_form);
+  const std::optional<Mlp> shared = shared_expert(s);
 
-  const Scope shared = s.at("shared_experts.", "shared_experts.");
-  if (const Setting width = s.megatron("moe_shared_expert_intermediate_size"); width.given())
-    return add_to_hidden(s, mlp(shared, width.count())(s.input));
-  // Where a family has shared experts and a model has none, transformers still builds one, of no width.
-  const bool family_has_them = s.has("moe_router_enable_expert_bias") || s.has("multi_latent_attention");
-  if (shared.has_form("empty_shared_expert", "down_proj.weight", family_has_them)) {
-    for (const std::string& part : first_projections(s)) shared.tensor(part + ".weight", {0, hidden});
-    shared.tensor("down_proj.weight", {hidden, 0});
-  }
+  // Half of the shared expert runs while the rows travel to other ranks, and half while they return.
+  const Value rows = op::dispatch(s, narrow ? (*narrow)(s.input) : s.input, s.routing);
+  const Value halfway = shared ? shared->widen(s.input) : Value();
+  const Value routed = op::combine(s, experts(rows));
+  if (shared) add_to_hidden(s, shared->second(halfway));
+  add_to_hidden(s, widen ? (*widen)(routed) : routed);
 }
 
 }  // namespace mbridge::sdk

@@ -4,7 +4,7 @@
 #include <optional>
 #include <variant>
 
-#include "core/backends/tensor.hpp"
+#include "core/graph/device/tensor.hpp"
 
 // The ops that every back end runs. backends/reference/ states the formula of each.
 //

@@ -1,4 +1,4 @@
-#include "core/backends/backend.hpp"
+#include "core/backends/open_backend.hpp"
 
 #include <dlfcn.h>
 
