@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/third_party/cuda.cmake)
 
 mbridge_library(backends
-  SOURCES backend.cpp cpu/variants.cpp host_backend.cpp host_memory.cpp op_context.cpp reference/experts.cpp
+  SOURCES cpu/variants.cpp host_backend.cpp host_memory.cpp op_context.cpp open_backend.cpp reference/experts.cpp
     reference/layers.cpp reference/microscaling.cpp reference/mixers.cpp reference/reference.cpp reference/training.cpp
   USES mbridge_base)
 
