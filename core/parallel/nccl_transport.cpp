@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstdlib>
+#include <exception>
+#include <functional>
 #include <list>
 #include <map>
 #include <thread>
@@ -46,7 +49,7 @@ struct NcclTransfer final : graph::Transfer {
   std::shared_ptr<CUevent_st> end;
 };
 
-// The host never waits for NCCL itself, so a thread watches that transfers end, and ends the process if one does not.
+// NCCL has no time limits, so a thread watches that its calls and transfers end, and ends the process if one does not.
 class Watchdog {
  public:
   Watchdog(int rank, int device, Seconds limit)
@@ -55,8 +58,7 @@ class Watchdog {
           std::unique_lock lock(mutex_);
           while (!stop.stop_requested()) {
             std::condition_variable_any().wait_for(lock, stop, std::chrono::milliseconds(200), [] { return false; });
-            std::erase_if(watched_,
-                          [](const Watched& each) { return cudaEventQuery(each.end.get()) != cudaErrorNotReady; });
+            std::erase_if(watched_, [](const Watched& each) { return each.has_ended(); });
             if (watched_.empty() || std::chrono::steady_clock::now() - watched_.front().start < limit) continue;
             const Watched& late = watched_.front();
             std::vector<std::string> peers(late.peers.size());
@@ -69,14 +71,21 @@ class Watchdog {
           }
         }) {}
 
-  void watch(std::shared_ptr<CUevent_st> end, std::vector<int> peers, std::string_view purpose) {
+  void watch(std::function<bool()> has_ended, std::vector<int> peers, std::string_view purpose) {
     const std::lock_guard lock(mutex_);
-    watched_.push_back({std::move(end), std::move(peers), purpose, std::chrono::steady_clock::now()});
+    watched_.push_back({std::move(has_ended), std::move(peers), purpose, std::chrono::steady_clock::now()});
+  }
+
+  // For a call that holds up the host until its peers make theirs. It is watched while the result lives.
+  [[nodiscard]] std::shared_ptr<void> watch_call(std::vector<int> peers, std::string_view purpose) {
+    auto call = std::make_shared<bool>();
+    watch([weak = std::weak_ptr(call)] { return weak.expired(); }, std::move(peers), purpose);
+    return call;
   }
 
  private:
   struct Watched {
-    std::shared_ptr<CUevent_st> end;
+    std::function<bool()> has_ended;
     std::vector<int> peers;
     std::string_view purpose;
     std::chrono::steady_clock::time_point start;
@@ -95,18 +104,33 @@ int choose_device(int index) {
   return index % devices;
 }
 
+std::vector<int> peers_of(const Collective& c) {
+  if (c.kind != Collective::Kind::exchange) return c.group->ranks;
+  std::set<int> peers;
+  for (const graph::Message& m : c.sends) peers.insert(m.peer);
+  for (const graph::Message& m : c.receives) peers.insert(m.peer);
+  return {peers.begin(), peers.end()};
+}
+
+ncclDataType_t summed_type(DType dtype) {
+  if (dtype != DType::bf16 && dtype != DType::f32) fail("ranks sum bfloat16 or float32, not {}", name_of(dtype));
+  return dtype == DType::bf16 ? ncclBfloat16 : ncclFloat32;
+}
+
 // Each group has a communicator and a stream of its own, so a sum of gradients does not hold up the next layer.
 class NcclTransport final : public graph::Transport {
  public:
   NcclTransport(std::unique_ptr<Transport> on_host, int rank, int size, int device, Seconds limit)
       : on_host_(std::move(on_host)), watchdog_(rank, choose_device(device), limit) {
+    // Communicators that run at once can deadlock, unless NCCL starts their kernels in the order of the host's calls.
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
     Group world{std::vector<int>(size), rank};
     for (int i = 0; i < size; ++i) world.ranks[i] = i;
     pipeline_ = open(world);
   }
   NcclTransport(const NcclTransport&) = delete;
   ~NcclTransport() override {
-    cudaDeviceSynchronize();
+    if (std::uncaught_exceptions() == 0) cudaDeviceSynchronize();
     for (const auto& [ranks, channel] : channels_) close(channel);
     close(pipeline_);
   }
@@ -124,15 +148,17 @@ class NcclTransport final : public graph::Transport {
   std::unique_ptr<graph::Transfer> start(Stream& stream, const Collective& c) override {
     const Channel& channel = c.group != nullptr ? channels_.at(c.group->ranks) : pipeline_;
     check(cudaStreamWaitEvent(channel.stream, mark(handle_of(stream)).get()), "queueing a wait");
-    std::vector<int> peers =
-        c.kind == Collective::Kind::exchange ? queue_messages(channel, c) : queue_collective(channel, c);
+    const std::vector<int> peers = peers_of(c);
+    const auto call = watchdog_.watch_call(peers, c.purpose);  // the first use of a link connects it
+    c.kind == Collective::Kind::exchange ? queue_messages(channel, c) : queue_collective(channel, c);
     auto transfer = std::make_unique<NcclTransfer>(mark(channel.stream));
-    watchdog_.watch(transfer->end, std::move(peers), c.purpose);
+    watchdog_.watch([end = transfer->end] { return cudaEventQuery(end.get()) != cudaErrorNotReady; }, peers, c.purpose);
     return transfer;
   }
 
  private:
   struct Channel {
+    std::vector<int> ranks;
     ncclComm_t communicator = nullptr;
     cudaStream_t stream = nullptr;
   };
@@ -146,7 +172,8 @@ class NcclTransport final : public graph::Transport {
       telling.sends.push_back({group.ranks[i], &id, sizeof id});
     if (group.size() > 1) on_host_->exchange_on_host(telling);
 
-    Channel channel;
+    const auto call = watchdog_.watch_call(group.ranks, "what NCCL needs to start");
+    Channel channel{group.ranks};
     int lowest = 0, highest = 0;
     check(ncclCommInitRank(&channel.communicator, group.size(), id, group.index),
           "joining the ranks, which each need a GPU of their own");
@@ -155,18 +182,17 @@ class NcclTransport final : public graph::Transport {
     return channel;
   }
 
-  static void close(const Channel& channel) {
-    ncclCommAbort(channel.communicator);  // all work has ended, and unlike ncclCommDestroy it waits for no other rank
+  // A send's kernel can end before the network has carried its data, which aborting would drop. Destroying waits for
+  // other ranks, so all close their channels in one order, and a rank that has failed aborts.
+  void close(const Channel& channel) {
+    const auto call = watchdog_.watch_call(channel.ranks, "the last data");
+    (std::uncaught_exceptions() == 0 ? ncclCommDestroy : ncclCommAbort)(channel.communicator);
     cudaStreamDestroy(channel.stream);
   }
 
-  // These return the ranks that are waited for.
-  static std::vector<int> queue_messages(const Channel& channel, const Collective& c) {
-    std::vector<int> peers;
+  static void queue_messages(const Channel& channel, const Collective& c) {
     const auto member = [&](int rank) {
-      peers.push_back(rank);
-      if (c.group == nullptr) return rank;
-      return static_cast<int>(std::find(c.group->ranks.begin(), c.group->ranks.end(), rank) - c.group->ranks.begin());
+      return static_cast<int>(std::find(channel.ranks.begin(), channel.ranks.end(), rank) - channel.ranks.begin());
     };
     check(ncclGroupStart(), "exchanging");
     for (const graph::Message& m : c.sends)
@@ -174,10 +200,9 @@ class NcclTransport final : public graph::Transport {
     for (const graph::Message& m : c.receives)
       check(ncclRecv(m.data, m.bytes, ncclUint8, member(m.peer), channel.communicator, channel.stream), "receiving");
     check(ncclGroupEnd(), "exchanging");
-    return peers;
   }
 
-  static std::vector<int> queue_collective(const Channel& channel, const Collective& c) {
+  static void queue_collective(const Channel& channel, const Collective& c) {
     const int64_t each = c.whole.width / c.group->size();
     void* own = c.whole.slice_columns(c.group->index * each, each).data;
     if (c.kind == Collective::Kind::all_gather) {
@@ -185,10 +210,9 @@ class NcclTransport final : public graph::Transport {
                           channel.stream),
             "gathering");
     } else {
-      const ncclDataType_t type = c.whole.dtype == DType::bf16 ? ncclBfloat16 : ncclFloat32;
+      const ncclDataType_t type = summed_type(c.whole.dtype);
       check(ncclReduceScatter(c.whole.data, own, each, type, ncclSum, channel.communicator, channel.stream), "summing");
     }
-    return c.group->ranks;
   }
 
   std::unique_ptr<Transport> on_host_;

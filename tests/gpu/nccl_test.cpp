@@ -3,9 +3,9 @@
 
 #include <numeric>
 
+#include "core/backends/open_backend.hpp"
 #include "core/base/error.hpp"
 #include "core/base/module.hpp"
-#include "core/backends/open_backend.hpp"
 #include "core/graph/transport.hpp"
 
 namespace mbridge {
@@ -41,7 +41,7 @@ class Nccl : public testing::Test {
     return found;
   }
 
-  const graph::Group alone;
+  const graph::Group alone{};
   std::vector<float> values = std::vector<float>(kCount);
   std::unique_ptr<Backend> backend;
   Buffer from{nullptr, nullptr}, to{nullptr, nullptr};
@@ -61,10 +61,23 @@ TEST_F(Nccl, AMessageComesAfterTheStreamsEarlierWorkAndBeforeItsLaterWork) {
 
 TEST_F(Nccl, TheCollectivesOfOneRankLeaveItsPartAsItIs) {
   for (const Collective::Kind kind : {Collective::Kind::all_gather, Collective::Kind::reduce_scatter}) {
-    const Tensor whole = Tensor::dense(from.get(), DType::f32, 1, 1, kCount);
-    transport->start(*stream, {kind, "a test", {}, {}, &alone, whole})->wait(*stream);
-    EXPECT_TRUE(download(from) == values);
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      const Tensor whole = Tensor::dense(from.get(), dtype, 1, 1, kCount);
+      transport->start(*stream, {kind, "a test", {}, {}, &alone, whole})->wait(*stream);
+      EXPECT_TRUE(download(from) == values);
+    }
   }
+}
+
+// As when no token goes to another rank's experts, and none comes.
+TEST_F(Nccl, AnExchangeMayHaveNoMessages) {
+  transport->start(*stream, {.purpose = "a test", .group = &alone})->wait(*stream);
+  EXPECT_TRUE(download(from) == values);
+}
+
+TEST_F(Nccl, IndicesAreNotSummedAsFloats) {
+  const Tensor whole = Tensor::dense(from.get(), DType::i32, 1, 1, kCount);
+  EXPECT_THROW(transport->start(*stream, {Collective::Kind::reduce_scatter, "a test", {}, {}, &alone, whole}), Error);
 }
 
 }  // namespace
