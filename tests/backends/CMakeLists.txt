@@ -5,7 +5,9 @@ mbridge_test(cpu SOURCES cpu_test.cpp USES mbridge_selftest)
 add_dependencies(cpu_test mbridge_cpu_module)
 
 include(${PROJECT_SOURCE_DIR}/core/backends/cuda/emulator/sources.cmake)
-mbridge_test(emulator SOURCES emulator_test.cpp ${emulator_sources} USES mbridge_selftest)
+mbridge_test(emulator
+  SOURCES emulator_test.cpp libraries_test.cpp ${cuda_folder}/block_scaled_check.cpp ${emulator_sources}
+  USES mbridge_selftest)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 target_compile_options(emulator_test PRIVATE ${sanitizers} -O1 -g1)
 target_link_options(emulator_test PRIVATE ${sanitizers})

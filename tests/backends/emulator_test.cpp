@@ -3,6 +3,7 @@
 
 #include "core/backends/cuda/kernels/lanes.hpp"
 #include "core/backends/host_backend.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/backends/suite/suite.hpp"
 #include "core/backends/suite/trial.hpp"
 #include "core/base/error.hpp"
@@ -87,6 +88,11 @@ TEST(Workspace, TooLittleIsAnErrorAndNotAnOverrun) {
         backend->make_stream()->run(ops::SumSquares{x, x.slice_columns(7, 1)}, {});
       },
       ThrowsMessage<Error>(HasSubstr("bytes of workspace")));
+}
+
+TEST(Add, MixesDtypesWithoutScalarAccess) {
+  const suite::Outcome outcome = suite::run_case(*emulator(), "add bf16 tokens=3 width=16");
+  EXPECT_THAT(outcome.plan.kernels, testing::ElementsAre("own kernels"));
 }
 
 // E2M1 has no code for these, so the scales must carry them to the gradient norm.

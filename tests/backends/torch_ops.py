@@ -39,7 +39,7 @@ def join(pieces: list[Tensor]) -> Tensor:
 
 def add(s: Settings, t: Tensors) -> Tensors:
     y = s.get("scale", 1) * t["a"] + t["b"].unsqueeze(1)
-    return {"y": y, "widened": y}
+    return {"y": y, "widened": y, "shifted": y + t["a"][:1]}
 
 
 def embedding(s: Settings, t: Tensors) -> Tensors:
@@ -173,10 +173,12 @@ def attention(s: Settings, t: Tensors) -> Tensors:
     for queries, kv, count in documents if len(lengths) > 1 else [(t["q"], t["kv"], counts[0])]:
         if len(queries) == 0:
             continue
-        k, v = (kv[:count] if "spare" in s else kv).split([kv_heads * width, kv_heads * value_width], -1)
-        q, k, v = (
-            x[None].transpose(1, 2) for x in (queries, k.unflatten(1, (kv_heads, -1)), v.unflatten(1, (kv_heads, -1)))
-        )
+        both = kv[:count] if "spare" in s else kv
+        if s.get("interleaved"):
+            k, v = both.unflatten(1, (kv_heads, -1)).split([width, value_width], -1)
+        else:
+            k, v = (x.unflatten(1, (kv_heads, -1)) for x in both.split([kv_heads * width, kv_heads * value_width], -1))
+        q, k, v = (x[None].transpose(1, 2) for x in (queries, k, v))
         mask = None
         if "window" in s or "earlier" in s or "sinks" in t:
             earlier = count - len(queries)

@@ -4,9 +4,9 @@
 
 #include <numeric>
 
+#include "core/backends/open_backend.hpp"
 #include "core/backends/suite/suite.hpp"
 #include "core/backends/suite/trial.hpp"
-#include "core/backends/open_backend.hpp"
 #include "core/base/error.hpp"
 
 namespace mbridge {
@@ -84,6 +84,26 @@ TEST_F(Gpu, AnEventOrdersTwoStreams) {
   stream->copy(host.get(), device.get(), bytes);
   stream->synchronize();
   for (int64_t i = 0; i < count; ++i) ASSERT_EQ(values[i], 2.0F * i);
+}
+
+// A rank whose experts no token chose has such tensors.
+TEST_F(Gpu, ZeroBytesCanBeAllocatedCopiedAndFilled) {
+  const Buffer host = backend->allocate(0, Memory::pinned), device = backend->allocate(0, Memory::device);
+  stream->copy(device.get(), host.get(), 0);
+  stream->fill(device.get(), 0, 0);
+  stream->synchronize();
+}
+
+// A failed check of cuBLASLt leaves the results right, so the suite alone would not show it.
+TEST_F(Gpu, OnlyBlackwellHasBlockScaledProducts) {
+  int major = 0;
+  ASSERT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
+  for (const std::string format : {"mxfp8", "nvfp4"}) {
+    const suite::Outcome outcome =
+        suite::run_case(*backend, "microscaled_linear bf16 tokens=160 inputs=288 outputs=96 bias=1 format=" + format);
+    EXPECT_EQ(outcome.failure, "");
+    EXPECT_THAT(outcome.plan.kernels, testing::Contains(testing::HasSubstr(major == 10 ? "block-scaled" : "emulated")));
+  }
 }
 
 TEST_F(Gpu, RunningOutOfMemorySaysHowMuchAndDoesNoHarm) {

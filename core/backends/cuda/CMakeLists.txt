@@ -15,8 +15,8 @@ set_target_properties(mbridge_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real
 
 include(kernels/sources.cmake)
 mbridge_module(cuda
-  SOURCES ${kernel_sources} backend.cpp context.cpp libraries/cublas.cpp libraries/cudnn.cpp libraries/grouped_ampere.cu
-    libraries/libraries.cpp libraries/tables.cu
+  SOURCES ${kernel_sources} backend.cpp block_scaled_check.cpp context.cpp libraries/cublas.cpp libraries/cudnn.cpp
+    libraries/grouped_ampere.cu libraries/libraries.cpp libraries/tables.cu
   USES mbridge_backends mbridge_cuda_hopper mbridge_nvidia)
 list(TRANSFORM MBRIDGE_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE machine_code_only)
 set_target_properties(mbridge_cuda_module PROPERTIES CUDA_ARCHITECTURES "${machine_code_only}")

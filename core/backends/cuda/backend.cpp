@@ -1,4 +1,7 @@
 // The CUDA module's entry point: a device, its memory, streams and events.
+#include <mutex>
+
+#include "core/backends/cuda/block_scaled_check.hpp"
 #include "core/backends/cuda/libraries/libraries.hpp"
 #include "core/backends/cuda/runtime.hpp"
 #include "core/base/module.hpp"
@@ -33,14 +36,18 @@ class CudaStream : public Stream {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream");
   }
   CudaStream(const CudaStream&) = delete;
-  ~CudaStream() override { cudaStreamDestroy(stream_); }
+  // Destroying alone would not wait, and the memory that the work uses may go next.
+  ~CudaStream() override {
+    cudaStreamSynchronize(stream_);
+    cudaStreamDestroy(stream_);
+  }
 
   void run(const ops::Op& op, std::span<std::byte> workspace) override { Context::run(device_, op, use(), workspace); }
   void copy(void* to, const void* from, size_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, use()), "copying");
+    if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, use()), "copying");
   }
   void fill(void* memory, uint8_t value, size_t bytes) override {
-    check(cudaMemsetAsync(memory, value, bytes, use()), "filling memory");
+    if (bytes > 0) check(cudaMemsetAsync(memory, value, bytes, use()), "filling memory");
   }
   void record(Event& event) override { check(cudaEventRecord(CudaEvent::of(event), use()), "recording an event"); }
   void wait(const Event& event) override { check(cudaStreamWaitEvent(use(), CudaEvent::of(event)), "queueing a wait"); }
@@ -118,15 +125,24 @@ class CudaBackend : public Backend {
 
   OpPlan prepare(const ops::Op& op) override {
     use_device(index_);
+    if (std::holds_alternative<ops::MicroscaledProduct>(op)) std::call_once(checked_, [&] { try_block_scaling(); });
     return Context::prepare(device_, op);
   }
 
  private:
+  void try_block_scaling() {
+    if (device_.capability / 10 != 10) return;
+    for (const ops::MicroFormat format : {ops::MicroFormat::mxfp8, ops::MicroFormat::nvfp4}) {
+      if (block_scaled_products_work(*this, device_, format)) device_.block_scaled.insert(format);
+    }
+  }
+
   int index_ = 0;
   double peak_ = 0;
   std::string name_;
   std::unique_ptr<Libraries> libraries_;
   Device device_;
+  std::once_flag checked_;
 };
 
 }  // namespace

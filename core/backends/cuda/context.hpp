@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <set>
 
 #include "core/backends/op_context.hpp"
 
@@ -43,13 +44,21 @@ struct Product {
   }
 };
 
+// A product for Blackwell's block-scaled tensor cores. Each factor's scales are padded with zeros to tiles of 128 rows
+// by 4 blocks, which follow each other by rows. Scale (r, c) of a tile is its byte 16 (r % 32) + 4 (r / 32) + c.
+struct TiledProduct {
+  ops::MicroscaledProduct op;
+  const float *alpha = nullptr, *beta = nullptr;  // on the device, in place of NVFP4's outer scales and of accumulate
+};
+
 // NVIDIA's libraries. Each call returns false, having queued nothing, if they cannot do that work: our own plain
 // kernels then do it, and the op's plan says so.
 class Libraries {
  public:
   virtual ~Libraries() = default;
-  virtual bool multiply(Context& context, const Product& product) = 0;  // without its bias, if it has experts
+  virtual bool multiply(Context& context, const Product& product) = 0;  // which has no bias if it has experts
   virtual bool multiply(Context& context, const ops::QuantizedProduct& product) = 0;
+  virtual bool multiply(Context& context, const TiledProduct& product) = 0;
   virtual bool attend(Context& context, const ops::Attention& op) = 0;          // without sinks
   virtual bool attend(Context& context, const ops::AttentionBackward& op) = 0;  // without dsinks
 };
@@ -58,7 +67,13 @@ struct Device {
   int multiprocessors = 0;
   int capability = 0;  // 90 for Hopper
   Libraries* libraries = nullptr;
+  std::set<ops::MicroFormat> block_scaled;  // the formats whose TiledProduct has passed its check
 };
+
+inline std::string format_name(ops::MicroFormat format) {
+  return format == ops::MicroFormat::mxfp8 ? "MXFP8" : "NVFP4";
+}
+inline std::string name_in_hardware(ops::MicroFormat format) { return "block-scaled " + format_name(format); }
 
 // What an op needs while it queues its kernels.
 class Context : public OpContext {
@@ -68,6 +83,16 @@ class Context : public OpContext {
 
   const Device& device() const { return device_; }
   void* stream() const { return stream_; }
+
+  // Plans the workspace of a path that only other sizes will take, and leaves its kernels unnamed.
+  template <class Path>
+  void leave_room_for(const Path& path) {
+    if (!preparing_) return;
+    const Scope scope(*this);
+    const std::set<std::string> named = plan_.kernels;
+    path();
+    plan_.kernels = named;
+  }
 
  private:
   explicit Context(const Device& device) : device_(device) {}

@@ -31,10 +31,11 @@ std::vector<int32_t> draw_indices(Trial& t, int64_t count, int64_t bound) {
   return values;
 }
 
-// The documents and their number of tokens.
+// The documents and their number of tokens. `empty` more follow, as in a batch that has fewer than its bound.
 std::pair<ops::Documents, int64_t> documents_of(Case& c, Trial& t) {
-  const auto lengths = c.sizes("documents");
+  auto lengths = c.sizes("documents");
   if (lengths.empty()) throw UsageError(fmt::format("case '{}': documents is missing", printable(c.text)));
+  lengths.resize(lengths.size() + c.size("empty", 0));
   const auto offsets = offsets_of(lengths);
   const int64_t longest = std::max<int64_t>(c.size("longest", 0), *std::max_element(lengths.begin(), lengths.end()));
   return {{t.indices("offsets", 1, offsets), longest}, offsets.back()};
@@ -47,14 +48,18 @@ Tensor labels_of(Trial& t, int64_t tokens, int64_t ids) {
   return t.indices("labels", 1, labels);
 }
 
-// b has one head, which all of a's heads share.
+// b has one head, which all of a's heads share. Then come a cast, a row that repeats, and mixed dtypes in place.
 void add(Case& c, Trial& t) {
   const Extents all{c.size("tokens"), c.size("heads", 1), c.size("width")}, one{all.rows, 1, all.width};
   ops::Add op{t.input("a", all), t.input("b", one), {}, static_cast<float>(c.number("scale", 1))};
   op.b.heads = all.heads;
   op.b.head_stride = 0;
   op.out = t.output("y", all);
-  t.forward = {op, ops::Add{.a = op.out, .out = t.output("widened", all, f32)}};
+  const Tensor widened = t.output("widened", all, f32), shifted = t.output("shifted", all);
+  Tensor first_row = op.a;
+  first_row.row_stride = 0;
+  t.forward = {op, ops::Add{.a = op.out, .out = widened}, ops::Add{.a = first_row, .out = shifted},
+               ops::Add{widened, shifted, shifted}};
   t.backward = {ops::SumHeads{t.input("dy", all), t.output("db", one)}};
 }
 
@@ -191,6 +196,7 @@ void norm(Case& c, Trial& t) {
   op.inverse_rms = t.temporary({all.rows, all.heads, 1}, f32);
   op.epsilon = static_cast<float>(c.number("epsilon", 1e-6));
   t.forward = {op};
+  if (c.flag("forward_only")) return;
   t.backward = {ops::RmsNormBackward{op, t.input("dy", all), residual ? t.input("dsum", all) : Tensor{},
                                      t.output("dx", all), output_like(t, "dgate", op.gate),
                                      t.accumulator("dweight", op.weight)}};
@@ -222,8 +228,8 @@ void activation(Case& c, Trial& t) {
       ops::ActivationBackward{op, t.input("dy", like(op.y)), dx.slice_columns(0, width), dx.slice_columns(width, up)}};
 }
 
-// k and v are sections of one matrix. With `earlier`, each document has that many keys before its queries, and
-// `spare` unused rows after them.
+// k and v are sections of one matrix, or with `interleaved` of each of its heads, as in MLA. With `earlier`, each
+// document has that many keys before its queries, and `spare` unused rows after them.
 void attention(Case& c, Trial& t) {
   const auto [documents, tokens] = documents_of(c, t);
   const int64_t heads = c.size("heads"), kv_heads = c.size("kv_heads", heads);
@@ -239,6 +245,7 @@ void attention(Case& c, Trial& t) {
   int64_t keys = tokens;
   if (auto counts = c.sizes("earlier"); !counts.empty()) {
     auto rooms = c.sizes("documents");
+    rooms.resize(documents.count());
     counts.resize(rooms.size());
     for (size_t d = 0; d < rooms.size(); ++d) {
       counts[d] += rooms[d];
@@ -249,6 +256,9 @@ void attention(Case& c, Trial& t) {
     keys = offsets_of(rooms).back();
   }
   const auto sections = [&](const Tensor& both) {
+    const Tensor by_head = both.with_heads(kv_heads);
+    if (c.flag("interleaved"))
+      return std::pair{by_head.slice_columns(0, width), by_head.slice_columns(width, value_width)};
     return std::pair{both.slice_columns(0, kv_heads * width).with_heads(kv_heads),
                      both.slice_columns(kv_heads * width, kv_heads * value_width).with_heads(kv_heads)};
   };

@@ -117,6 +117,18 @@ MBRIDGE_DEVICE Pack<N> load(const Tensor& tensor, Place at) {
   return Access::widen(Access::template fetch<N>(tensor, at));
 }
 
+// For a tensor that may be fp32 under Aligned access too. List it with if_unaligned.
+template <class Access>
+MBRIDGE_DEVICE Pack<> load_either(const Tensor& tensor, Place at) {
+  return Access::whole_packs && tensor.dtype == DType::f32 ? Access::fetch_floats(tensor, at)
+                                                           : load<Access>(tensor, at);
+}
+template <class Access>
+MBRIDGE_DEVICE void store_either(const Tensor& tensor, Place at, const Pack<>& pack) {
+  if (Access::whole_packs && tensor.dtype == DType::f32) return Access::store_floats(tensor, at, pack);
+  Access::store(tensor, at, pack);
+}
+
 // A pack of element(0), element(1) and so on.
 template <int N = pack_size, class Element>
 MBRIDGE_DEVICE Pack<N> make_pack(Element element) {
@@ -163,8 +175,10 @@ inline bool all_aligned(std::initializer_list<Tensor> tensors) {
   return aligned;
 }
 
-// Lets an fp32 tensor stand in such a list: it counts against Aligned access only if it is not aligned.
-inline Tensor if_unaligned(const Tensor& floats) { return is_aligned(floats) ? Tensor{} : floats; }
+// Lets an fp32 tensor stand in such a list: it counts against Aligned access only if it is not made of whole packs.
+inline Tensor if_unaligned(const Tensor& tensor) {
+  return tensor.dtype == DType::f32 && is_aligned(tensor, sizeof(Pack<>)) ? Tensor{} : tensor;
+}
 
 // Launches Kernel<Access>{arguments...} with the best access that `tensors` allow.
 template <template <class> class Kernel, class... Arguments>

@@ -12,10 +12,10 @@ struct AddKernel {
   MBRIDGE_DEVICE void operator()() const {
     const Place at = own_pack(op.out);
     if (at.row >= op.out.rows) return;
-    const Pack<> a = load<Access>(op.a, at);
+    const Pack<> a = load_either<Access>(op.a, at);
     Pack<> out = make_pack([&](int i) { return op.scale * a[i]; });
-    if (op.b) add_scaled(out, load<Access>(op.b, at));
-    Access::store(op.out, at, out);
+    if (op.b) add_scaled(out, load_either<Access>(op.b, at));
+    store_either<Access>(op.out, at, out);
   }
 };
 
@@ -126,7 +126,7 @@ struct ActivationBackwardKernel {
 
 template <>
 void enqueue(Context& context, const ops::Add& op) {
-  launch_over<AddKernel>(context, {op.a, op.b, op.out}, packs_of(op.out), op);
+  launch_over<AddKernel>(context, {if_unaligned(op.a), if_unaligned(op.b), if_unaligned(op.out)}, packs_of(op.out), op);
 }
 
 template <>

@@ -77,8 +77,7 @@ struct SumRowsKernel {
     Pack<> sums{};
     for (int64_t row = rows.begin + thread_index() / packs; row < rows.end && column < op.x.width;
          row += max_threads / packs) {
-      const Place at{row, 0, column};
-      add_scaled(sums, op.x.dtype == DType::f32 ? Access::fetch_floats(op.x, at) : load<Access>(op.x, at));
+      add_scaled(sums, load_either<Access>(op.x, {row, 0, column}));
     }
     sums = make_pack([&](int i) { return warp_reduce(sums[i], Plus{}, packs, warp_size); });
     if (lane_index() < packs) shared[warp_index() * packs + lane_index()] = sums;
@@ -92,17 +91,28 @@ struct SumRowsKernel {
   }
 };
 
+void add_bias(Context& context, const Product& p) {
+  if (p.expert_offsets)
+    return launch_over<ExpertBiasKernel>(context, {p.bias, p.out}, packs_of(p.out), p.bias, p.expert_offsets, p.out);
+  enqueue(context, ops::Add{{p.bias.data, p.bias.dtype, p.out.rows, 1, p.bias.width}, p.out, p.out});
+}
+
+bool multiply_with_libraries(Context& context, const Product& product) {
+  Libraries* libraries = context.device().libraries;
+  if (libraries == nullptr || product.depth() == 0) return false;
+  // CUTLASS adds no bias, and cuBLASLt only one in the output's dtype, which a router's is not.
+  Product theirs = product;
+  if (product.expert_offsets || product.bias.dtype != product.out.dtype) theirs.bias = {};
+  if (!libraries->multiply(context, theirs)) return false;
+  if (product.bias && !theirs.bias) add_bias(context, product);
+  return true;
+}
+
 }  // namespace
 
 void multiply(Context& context, const Product& product) {
-  if (product.a.rows == 0) return;
   const Context::Scope scope(context);
-  Libraries* libraries = context.device().libraries;
-  if (libraries != nullptr && product.depth() > 0 && libraries->multiply(context, product)) {
-    if (!product.expert_offsets || !product.bias) return;
-    return launch_over<ExpertBiasKernel>(context, {product.bias, product.out}, packs_of(product.out), product.bias,
-                                         product.expert_offsets, product.out);
-  }
+  if (product.a.rows == 0 || multiply_with_libraries(context, product)) return;
   all_aligned({product.a, product.b, product.out, product.bias});
   context.note("plain product");
   const int64_t row_tiles = ceil_div(product.out.rows, product.experts() * ProductKernel::side);
@@ -114,9 +124,8 @@ void multiply(Context& context, const Product& product) {
 template <>
 void enqueue(Context& context, const ops::SumRows& op) {
   const Grid grid{{ceil_div(op.x.width, SumRowsKernel<Aligned>::strip), op.total.rows}};
-  const bool whole_floats = op.x.dtype == DType::f32 && is_aligned(op.x, sizeof(Pack<>));
   // Most calls add up a few partial sums, whose access is not worth a word in the plan.
-  if (whole_floats || all_aligned({op.x})) return launch(context, grid, SumRowsKernel<Aligned>{op});
+  if (all_aligned({if_unaligned(op.x)})) return launch(context, grid, SumRowsKernel<Aligned>{op});
   launch(context, grid, SumRowsKernel<Anywise>{op});
 }
 

@@ -1,9 +1,8 @@
-// MXFP8 and NVFP4. Their products are emulated: a code times its block's scale is exact in BF16, so a BF16 product of
-// the decoded factors sums the very terms that hardware with these formats would.
+// Encoding in MXFP8 and NVFP4.
 #include "core/backends/cuda/kernels/amax.hpp"
+#include "core/backends/cuda/kernels/microscaling.hpp"
 #include "core/backends/cuda/kernels/shared_ops.hpp"
 #include "core/backends/rotation.hpp"
-#include "core/precision/block_schemes.hpp"
 
 namespace mbridge::cuda {
 namespace {
@@ -114,54 +113,6 @@ struct Nvfp4Kernel : Encoding {
   }
 };
 
-// Leaves the outer scale out.
-struct DecodeKernel {
-  static constexpr int max_threads = 256;
-  ops::Microscaled matrix;
-  Tensor values;
-
-  MBRIDGE_DEVICE void operator()() const {
-    const Place at = own_pack(values);
-    if (at.row >= values.rows) return;
-    if (matrix.format == MicroFormat::mxfp8) {
-      const auto codes = *reinterpret_cast<const Vector<E4M3, pack_size>*>(matrix.codes.at<E4M3>(at.row, 0, at.column));
-      const auto scale = float(*matrix.scales.at<E8M0>(at.row, 0, at.column / Mxfp8Kernel<Aligned>::size));
-      return Aligned::store(values, at, make_pack([&](int i) { return float(codes[i]) * scale; }));
-    }
-    const uint32_t codes = *reinterpret_cast<const uint32_t*>(matrix.codes.at<uint8_t>(at.row, 0, at.column / 2));
-    const auto scale = float(*matrix.scales.at<E4M3>(at.row, 0, at.column / square_side));
-    Aligned::store(values, at,
-                   make_pack([&](int i) { return float(E2M1{static_cast<uint8_t>(codes >> 4 * i & 15)}) * scale; }));
-  }
-};
-
-// The outer scales are on the device, so they are applied after the product, and with them the rest of the op.
-template <class Access>
-struct FinishKernel {
-  static constexpr int max_threads = 256;
-  ops::MicroscaledProduct op;
-  Tensor sums;
-
-  MBRIDGE_DEVICE void operator()() const {
-    const Place at = own_pack(op.out);
-    if (at.row >= op.out.rows) return;
-    const float a = 1 / *op.a.outer_scale.at<float>(), b = 1 / *op.b.outer_scale.at<float>();
-    const Pack<> sum = Access::fetch_floats(sums, at);
-    Pack<> out = make_pack([&](int i) { return sum[i] * a * b; });
-    const bool floats = op.out.dtype == DType::f32;
-    if (op.bias) add_scaled(out, load<Access>(op.bias, {0, 0, at.column}));
-    if (op.accumulate) add_scaled(out, floats ? Access::fetch_floats(op.out, at) : load<Access>(op.out, at));
-    floats ? Access::store_floats(op.out, at, out) : Access::store(op.out, at, out);
-  }
-};
-
-BlockScheme checked_scheme(const ops::Microscaled& matrix) {
-  const bool mxfp8 = matrix.format == MicroFormat::mxfp8;
-  const int bytes = mxfp8 ? 16 : 8;
-  if (!is_aligned(matrix.codes, bytes)) fail("rows of microscaled codes must start on multiples of {} bytes", bytes);
-  return mxfp8 ? kMxfp8 : kNvfp4;
-}
-
 void encode(Context& context, const ops::Microscale& op, bool transposed) {
   const ops::Microscaled& out = transposed ? op.transposed : op.out;
   if (!out.codes) return;
@@ -176,34 +127,12 @@ void encode(Context& context, const ops::Microscale& op, bool transposed) {
   launch_over<Nvfp4Kernel>(context, {op.x}, grid, encoding, amax);
 }
 
-Tensor decode(Context& context, const ops::Microscaled& matrix) {
-  const int64_t width = matrix.scales.width * checked_scheme(matrix).columns;
-  const Tensor values = context.scratch_matrix(DType::bf16, matrix.codes.rows, width);
-  launch(context, packs_of(values), DecodeKernel{matrix, values});
-  return values;
-}
-
 }  // namespace
 
 template <>
 void enqueue(Context& context, const ops::Microscale& op) {
   encode(context, op, false);
   encode(context, op, true);
-}
-
-template <>
-void enqueue(Context& context, const ops::MicroscaledProduct& op) {
-  if (op.a.format != op.b.format) fail("a product cannot mix MXFP8 and NVFP4");
-  const bool mxfp8 = op.a.format == MicroFormat::mxfp8;
-  context.note(mxfp8 ? "emulated MXFP8" : "emulated NVFP4");
-  if (op.out.rows == 0) return;
-  const Tensor a = decode(context, op.a), b = decode(context, op.b);
-  // With no tokens to sum over, nothing has written the outer scales.
-  if (mxfp8 || !a) return multiply(context, {Product::Form::forward, a, b, op.out, {}, 1, op.accumulate, op.bias});
-  const Tensor sums = context.scratch_matrix(DType::f32, op.out.rows, op.out.width);
-  multiply(context, {Product::Form::forward, a, b, sums});
-  const Tensor out = op.out.dtype == DType::f32 ? if_unaligned(op.out) : op.out;
-  launch_over<FinishKernel>(context, {out, op.bias, if_unaligned(sums)}, packs_of(op.out), op, sums);
 }
 
 }  // namespace mbridge::cuda

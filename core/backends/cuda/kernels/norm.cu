@@ -169,16 +169,20 @@ struct NormBackwardKernel {
 };
 
 // Calls run(Access, packs per thread), each as a type.
-template <class Run>
+template <int MostPacks, class Run>
 void choose_kernel(Context& context, const ops::RmsNorm& op, std::initializer_list<Tensor> tensors, Run run) {
-  constexpr int widest = most_members * pack_size * 4;
+  constexpr int per_pack = most_members * pack_size, widest = per_pack * MostPacks;
   if (op.x.width > widest) fail("the CUDA back end normalises at most {} elements, not {}", widest, op.x.width);
   if (op.gate && op.residual) fail("a norm takes a gate or a residual, not both");
+  const auto run_wide = [&](auto access) {
+    if (op.x.width > 4 * per_pack) return run(access, std::integral_constant<int, MostPacks>{});
+    run(access, std::integral_constant<int, 4>{});
+  };
   if (!all_aligned(tensors)) {
     context.note("scalar access");
-    return run(Anywise{}, std::integral_constant<int, 4>{});
+    return run_wide(Anywise{});
   }
-  if (op.x.width > widest / 2) return run(Aligned{}, std::integral_constant<int, 4>{});
+  if (op.x.width > 2 * per_pack) return run_wide(Aligned{});
   run(Aligned{}, std::integral_constant<int, 2>{});
 }
 
@@ -186,7 +190,8 @@ void choose_kernel(Context& context, const ops::RmsNorm& op, std::initializer_li
 
 template <>
 void enqueue(Context& context, const ops::RmsNorm& op) {
-  choose_kernel(context, op, {op.x, op.residual, op.gate, op.weight, op.sum, op.y}, [&](auto access, auto packs) {
+  // DoRA takes the norms of a weight's rows, which are wider than any activation that is normalised.
+  choose_kernel<8>(context, op, {op.x, op.residual, op.gate, op.weight, op.sum, op.y}, [&](auto access, auto packs) {
     const Layout layout(op, packs);
     launch(context, layout.grid(op), NormKernel<decltype(access), decltype(packs)::value>{op, layout});
   });
@@ -206,7 +211,7 @@ void enqueue(Context& context, const ops::RmsNormBackward& op) {
         NormBackwardKernel<decltype(access), decltype(packs)::value>{op, layout, partials.with_heads(f.weight.heads)});
     add_partials(context, partials, op.dweight);
   };
-  choose_kernel(context, f, {f.sum ? f.sum : f.x, f.gate, f.weight, op.dy, op.dsum, op.dx, op.dgate}, run);
+  choose_kernel<4>(context, f, {f.sum ? f.sum : f.x, f.gate, f.weight, op.dy, op.dsum, op.dx, op.dgate}, run);
 }
 
 }  // namespace mbridge::cuda

@@ -1,4 +1,4 @@
-// Encoding in FP8, and FP8 products where the hardware has none.
+// Encoding in FP8.
 #include "core/backends/cuda/kernels/amax.hpp"
 #include "core/backends/cuda/kernels/shared_ops.hpp"
 #include "core/precision/block_schemes.hpp"
@@ -189,26 +189,6 @@ struct UpdateScalesKernel {
   }
 };
 
-struct DecodeKernel {
-  static constexpr int max_threads = 256;
-  ops::Quantized matrix;
-  Tensor values;
-
-  MBRIDGE_DEVICE void operator()() const {
-    const int64_t row = global_thread() / values.width, column = global_thread() % values.width;
-    if (row >= values.rows) return;
-    const uint8_t code = *matrix.codes.at<uint8_t>(row, 0, column);
-    const float value = matrix.codes.dtype == DType::f8_e4m3 ? float(E4M3{code}) : float(E5M2{code});
-    *values.at<float>(row, 0, column) = value * ops::scale_of(matrix, row, column);
-  }
-};
-
-Tensor decode(Context& context, const ops::Quantized& matrix) {
-  const Tensor values = context.scratch_matrix(DType::f32, matrix.codes.rows, matrix.codes.width);
-  launch(context, threads_for(values.count()), DecodeKernel{matrix, values});
-  return values;
-}
-
 }  // namespace
 
 uint32_t* start_amax(Context& context) {
@@ -235,17 +215,6 @@ void enqueue(Context& context, const ops::Quantize& op) {
 template <>
 void enqueue(Context& context, const ops::UpdateScales& op) {
   launch(context, threads_for(op.amax_history.rows), UpdateScalesKernel{op});
-}
-
-template <>
-void enqueue(Context& context, const ops::QuantizedProduct& op) {
-  if (op.out.rows == 0) return;
-  Libraries* libraries = context.device().libraries;
-  // With no tokens to sum over, nothing has written the scales.
-  if (libraries != nullptr && op.a.codes && libraries->multiply(context, op)) return;
-  context.note("emulated FP8");
-  const Tensor a = decode(context, op.a), b = decode(context, op.b);
-  multiply(context, {Product::Form::forward, a, b, op.out, {}, 1, op.accumulate, op.bias});
 }
 
 }  // namespace mbridge::cuda

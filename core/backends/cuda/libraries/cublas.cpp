@@ -7,6 +7,7 @@ namespace mbridge::cuda {
 namespace {
 
 constexpr size_t workspace_bytes = 32 << 20;  // what NVIDIA advises for Hopper and Blackwell
+constexpr size_t most_algorithms = 1 << 16;
 
 void check(cublasStatus_t status, const char* doing) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed while {}: {}", doing, cublasLtGetStatusString(status));
@@ -18,6 +19,7 @@ cudaDataType_t type_of(DType dtype) {
     case DType::bf16: return CUDA_R_16BF;
     case DType::f8_e4m3: return CUDA_R_8F_E4M3;
     case DType::f8_e5m2: return CUDA_R_8F_E5M2;
+    case DType::u8: return CUDA_R_4F_E2M1;  // two to a byte
     default: fail("the CUDA back end has no products in {}", name_of(dtype));
   }
 }
@@ -46,7 +48,7 @@ struct Call {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a, b, out;
 
-  Call(const Product& product, const ops::QuantizedProduct* scales) {
+  Call(const Product& product, const Cublas::Scales* scales) {
     check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
     set(CUBLASLT_MATMUL_DESC_TRANSA, product.form == Product::Form::forward ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, product.form == Product::Form::weight_gradient ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -56,10 +58,11 @@ struct Call {
       set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(product.bias.dtype));
     }
     if (scales != nullptr) {
-      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode_of(scales->b.scaling));
-      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales->b.scales.data);
-      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode_of(scales->a.scaling));
-      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales->a.scales.data);
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scales->b_mode);
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales->b);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scales->a_mode);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales->a);
+      if (scales->alpha != nullptr) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
     }
     describe(a, product.a);
     describe(b, product.b);
@@ -72,7 +75,9 @@ struct Call {
   }
 
   static void describe(cublasLtMatrixLayoutOpaque_t& layout, const Tensor& matrix) {
-    check(cublasLtMatrixLayoutInit(&layout, type_of(matrix.dtype), matrix.width, matrix.rows, matrix.row_stride),
+    const cudaDataType_t type = type_of(matrix.dtype);
+    const int64_t packed = type == CUDA_R_4F_E2M1 ? 2 : 1;
+    check(cublasLtMatrixLayoutInit(&layout, type, packed * matrix.width, matrix.rows, packed * matrix.row_stride),
           "describing a matrix");
   }
 
@@ -99,6 +104,11 @@ struct Call {
   }
 };
 
+template <class Op>
+Product product_of_codes(const Op& op) {
+  return {Product::Form::forward, op.a.codes, op.b.codes, op.out, {}, 1, op.accumulate, op.bias};
+}
+
 }  // namespace
 
 Cublas::Cublas() { check(cublasLtCreate(&handle_), "starting"); }
@@ -106,16 +116,26 @@ Cublas::~Cublas() { cublasLtDestroy(handle_); }
 
 bool Cublas::multiply(Context& context, const ops::QuantizedProduct& op) {
   if (context.device().capability < 89 || !has_expected_scales(op.a) || !has_expected_scales(op.b)) return false;
-  return run(context, {Product::Form::forward, op.a.codes, op.b.codes, op.out, {}, 1, op.accumulate, op.bias}, &op);
+  const Scales scales{mode_of(op.a.scaling), mode_of(op.b.scaling), op.a.scales.data, op.b.scales.data};
+  return run(context, product_of_codes(op), &scales);
 }
 
-bool Cublas::run(Context& context, const Product& product, const ops::QuantizedProduct* scales) {
+bool Cublas::multiply(Context& context, const TiledProduct& product) {
+  const ops::MicroscaledProduct& op = product.op;
+  const auto mode = op.a.format == ops::MicroFormat::mxfp8 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0
+                                                           : CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+  const Scales scales{mode, mode, op.a.scales.data, op.b.scales.data, product.alpha, product.beta};
+  return run(context, product_of_codes(op), &scales);
+}
+
+bool Cublas::run(Context& context, const Product& product, const Scales* scales) {
   std::vector<int64_t> key{static_cast<int>(product.form), product.accumulate ? 1 : 0};
-  if (scales != nullptr) key.insert(key.end(), {mode_of(scales->a.scaling), mode_of(scales->b.scaling)});
+  if (scales != nullptr) key.insert(key.end(), {scales->a_mode, scales->b_mode});
   for (const Tensor& tensor : {product.a, product.b, product.out, product.bias}) {
     key.insert(key.end(), {type_of(tensor.dtype), tensor.rows, tensor.width, tensor.row_stride, alignment_of(tensor)});
   }
   Call call(product, scales);
+  if (algorithms_.size() >= most_algorithms) algorithms_.clear();  // every number of tokens adds some
   auto known = algorithms_.find(key);
   if (known == algorithms_.end()) known = algorithms_.emplace(std::move(key), call.choose(handle_, product)).first;
   if (!known->second) return false;
@@ -125,9 +145,10 @@ bool Cublas::run(Context& context, const Product& product, const ops::QuantizedP
   void* workspace = context.scratch<std::byte>(workspace_bytes);
   if (context.preparing()) return true;
   const float beta = product.accumulate ? 1 : 0;
-  check(cublasLtMatmul(handle_, &call.operation, &product.scale, product.b.data, &call.b, product.a.data, &call.a,
-                       &beta, product.out.data, &call.out, product.out.data, &call.out, &*known->second, workspace,
-                       workspace_bytes, stream_of(context)),
+  const bool on_device = scales != nullptr && scales->alpha != nullptr;
+  check(cublasLtMatmul(handle_, &call.operation, on_device ? scales->alpha : &product.scale, product.b.data, &call.b,
+                       product.a.data, &call.a, on_device ? scales->beta : &beta, product.out.data, &call.out,
+                       product.out.data, &call.out, &*known->second, workspace, workspace_bytes, stream_of(context)),
         "multiplying");
   return true;
 }

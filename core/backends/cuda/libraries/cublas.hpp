@@ -19,9 +19,16 @@ class Cublas {
 
   bool multiply(Context& context, const Product& product) { return run(context, product, nullptr); }
   bool multiply(Context& context, const ops::QuantizedProduct& product);
+  bool multiply(Context& context, const TiledProduct& product);
+
+  struct Scales {
+    cublasLtMatmulMatrixScale_t a_mode, b_mode;
+    const void *a, *b;
+    const float *alpha = nullptr, *beta = nullptr;  // on the device, if they are given
+  };
 
  private:
-  bool run(Context& context, const Product& product, const ops::QuantizedProduct* scales);
+  bool run(Context& context, const Product& product, const Scales* scales);
 
   cublasLtHandle_t handle_ = nullptr;
   std::map<std::vector<int64_t>, std::optional<cublasLtMatmulAlgo_t>> algorithms_;

@@ -124,7 +124,7 @@ class Cudnn::Graphs {
         op.q.rows == op.documents.count() * op.documents.longest && op.documents.longest > 1 && !op.key_counts;
     if (!uniform) return run(context, op, tensors, Batch::ragged);
     if (context.preparing()) run(context, op, tensors, Batch::ragged);  // for later calls with fewer tokens
-    return run(context, op, tensors, Batch::uniform);
+    return run(context, op, tensors, Batch::uniform) || run(context, op, tensors, Batch::ragged);
   }
 
  private:
@@ -161,7 +161,8 @@ class Cudnn::Graphs {
 
     auto graph = Builder(op, tensors, batch, most_tokens).build();
     if (auto status = graph->build(handle_, {fe::HeurMode_t::A}); status.is_bad()) {
-      log::warning("cuDNN cannot run this attention, so a far slower kernel will: {}", status.get_message());
+      log::warning("cuDNN cannot run this attention on {} documents, so a slower kernel will: {}",
+                   batch == Batch::ragged ? "unequal" : "equal", status.get_message());
       graph = nullptr;
     }
     return (by_tokens[most_tokens] = graph).get();

@@ -50,6 +50,11 @@ class NvidiaLibraries : public Libraries {
     return cublas_.multiply(context, product);
   }
 
+  bool multiply(Context& context, const TiledProduct& product) override {
+    const std::lock_guard lock(mutex_);
+    return cublas_.multiply(context, product);
+  }
+
   bool attend(Context& context, const ops::Attention& op) override {
     const std::lock_guard lock(mutex_);
     return cudnn_.attend(context, op);
@@ -62,9 +67,8 @@ class NvidiaLibraries : public Libraries {
 
  private:
   // The check on the grouped kernels. It waits for the device to learn the offsets, so it is not for training.
-  bool loop_over_experts(Context& context, Product product) {
+  bool loop_over_experts(Context& context, const Product& product) {
     context.note("a loop over experts");
-    product.bias = {};
     if (context.preparing()) return cublas_.multiply(context, product.of_expert(0, 0, product.a.rows));
     std::vector<int32_t> offsets(product.expert_offsets.width);
     check(cudaMemcpyAsync(offsets.data(), product.expert_offsets.data, offsets.size() * sizeof(int32_t),
