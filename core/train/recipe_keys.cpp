@@ -49,7 +49,7 @@ Json value_in(const Key& key) {
 }  // namespace
 
 std::vector<Key> keys_of(Recipe& recipe) {
-  auto& [precision, checkpoint, dataset, train, optimizer, scheduler, model, ddp, dist, peft, logger] = recipe;
+  auto& [precision, checkpoint, dataset, train, optimizer, scheduler, model, ddp, dist, peft, sync, logger] = recipe;
   // clang-format off
   return {
     {"mixed_precision", &precision, "The number format of the matrix products.", {},
@@ -161,6 +161,19 @@ std::vector<Key> keys_of(Recipe& recipe) {
     {"peft.dropout", &peft.dropout, "Dropout on its input.", kBelowOne},
     {"peft.target_modules", &peft.target_modules, "The layers to adapt, or all-linear; the plugin's if not given."},
     {"peft.adapter", &peft.adapter, "Go on training this adapter, with the structure that it has."},
+
+    {"sync.server", &sync.server, "URLs of vLLM or SGLang servers that get the weights as the run goes."},
+    {"sync.interval", &sync.interval, "Iterations between syncs. The first and last weights are always sent.", kCount},
+    {"sync.route", &sync.route, "How whole weights travel. An adapter alone always goes by a folder.", {},
+     {"auto", "nccl", "folder"}},
+    {"sync.folder", &sync.folder, "A folder that the servers see under the same path; the run's if not given."},
+    {"sync.merge_lora", &sync.merge_lora, "Send the model with the adapter merged in, rather than the adapter alone."},
+    {"sync.adapter_name", &sync.adapter_name, "The name under which the servers offer the adapter."},
+    {"sync.quantize", &sync.quantize, "Quantise on the way, for servers that run this format.", {}, {"fp8"}},
+    {"sync.bucket_megabytes", &sync.bucket_megabytes, "How much is gathered at a time, in MiB.", kSize},
+    {"sync.stage_on_host", &sync.stage_on_host, "Gather all weights in host memory before the servers are paused."},
+    {"sync.timeout_minutes", &sync.timeout_minutes, "How long a server may take over one request.", kPositive},
+    {"sync.retries", &sync.retries, "How often a failed sync is redone before the run fails.", {.most = 100}},
 
     {"logger.log_interval", &logger.log_interval, "Iterations between progress lines.", kCount},
     {"logger.tensorboard_dir", &logger.tensorboard_dir,
