@@ -30,7 +30,7 @@ python:
 demo: converter
 	@apps/demo.sh "$$MODEL"
 
-test: all python
+test: python all
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
 	MBRIDGE_TRANSFORMERS_4=$(CACHE)/python/transformers-4 $(PYTHON) -m pytest $(PYTEST_FLAGS)
 
@@ -52,7 +52,7 @@ fuzz: configure python
 	    $(FUZZ_FLAGS) build/fuzz/corpus/$$parser || exit; \
 	done
 
-lint: configure python
+lint: python configure
 	@third_party/install_packages.sh lint
 	PATH="$(CACHE)/python/bin:$$PATH" JOBS=$(JOBS) .ci/lint
 

@@ -4,11 +4,17 @@ import importlib.util
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("MBRIDGE", str(Path(__file__).parent / "build/bin/mbridge"))
+
+# mbridge_native comes from the same build, here and in the processes that tests start.
+PACKAGES = str(Path(os.environ["MBRIDGE"]).absolute().parents[1] / "python")
+sys.path.insert(0, PACKAGES)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PACKAGES, os.environ.get("PYTHONPATH")]))
 
 
 class Program:

@@ -4,13 +4,19 @@
 #include <boost/dll/shared_library.hpp>
 
 #include "core/base/error.hpp"
+#include "core/base/hosting.hpp"
 
 namespace mbridge {
 namespace {
 
-std::filesystem::path installation() { return boost::dll::program_location().parent_path().parent_path().string(); }
+std::filesystem::path& installation() {
+  static std::filesystem::path folder = boost::dll::program_location().parent_path().parent_path().string();
+  return folder;
+}
 
 }  // namespace
+
+void set_installation(const std::filesystem::path& folder) { installation() = folder; }
 
 std::string_view version() { return MBRIDGE_VERSION; }
 
