@@ -5,6 +5,6 @@ add_subdirectory(formats)
 add_subdirectory(registry)
 add_subdirectory(bridge)
 add_subdirectory(graph)
+add_subdirectory(backends) # before parallel, whose NCCL module is built if it finds CUDA
 add_subdirectory(parallel)
-add_subdirectory(backends)
 add_subdirectory(train)

@@ -44,9 +44,9 @@ void suggest(const train::Job& job, int ranks, const train::SampleBounds& bounds
   std::string text;
   for (const train::Candidate& each : fitting) {
     list.push_back(
-        {{"layout", each.layout.describe()}, {"bytes", each.bytes}, {"overrides", split(each.overrides(), ' ')}});
+        {{"layout", each.layout.describe()}, {"bytes", each.bytes}, {"overrides", split(each.overrides(job), ' ')}});
     text += fmt::format("{}, {} on the fullest rank\n  {}\n", each.layout.describe(), format_bytes(each.bytes),
-                        each.overrides());
+                        each.overrides(job));
   }
   print_result(as_json ? dump_json({{"suggestions", list}}) : text);
 }

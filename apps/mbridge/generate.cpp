@@ -43,10 +43,10 @@ std::vector<int32_t> encode(const Flags& flags, train::Tokenizer& tokenizer) {
   return tokenizer.encode_chat(messages);
 }
 
-int run(const Flags& flags) {
+int run(Flags& flags) {
   const Registry registry(flags.common.plugin_paths);
   const Model model = flags.open(registry);
-  const Path folder = flags.tokenizer.empty() ? model.checkpoint.hf_folder
+  const Path folder = flags.tokenizer.empty() ? flags.tokenizer_folder
                                               : locate({.name = flags.tokenizer, .need = Need::side_files}).folder;
   if (folder.empty()) fail("{} carries no tokenizer. Name one with --tokenizer.", flags.name);
   train::Tokenizer tokenizer(folder);

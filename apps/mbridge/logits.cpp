@@ -19,7 +19,7 @@ void require_replaceable(const Flags& flags) {
     fail("{} exists, and holds other things than logits. Choose another file, or pass --overwrite.", flags.output);
 }
 
-int run(const Flags& flags) {
+int run(Flags& flags) {
   const graph::Batch batch = train::read_token_file(flags.tokens);
   require_replaceable(flags);
   const Registry registry(flags.common.plugin_paths);

@@ -1,6 +1,7 @@
 #include "apps/mbridge/running.hpp"
 
 #include "core/backends/open_backend.hpp"
+#include "core/train/carried_files.hpp"
 #include "core/train/inference.hpp"
 
 namespace mbridge::app {
@@ -21,16 +22,19 @@ void RunningFlags::add_to(Command& command) {
   common.add_to(command, /*runs_model=*/true);
 }
 
-Model RunningFlags::open(const Registry& registry) const {
+Model RunningFlags::open(const Registry& registry) {
   ModelOptions options = model.options();
   options.drop_mtp = true;  // the logits of the next token do not pass through those layers
   Checkpoint checkpoint = open_checkpoint(adapter.empty() ? common.location(name, Need::weights)
                                                           : common.other_location(name, Need::weights));
   if (is_adapter(checkpoint)) fail("{} is an adapter. Give it as --adapter, and its base as --model.", name);
   Model opened = open_model(std::move(checkpoint), options, registry);
+  opened.require_equal_copies(kDefaultThreads);
+  tokenizer_folder = opened.checkpoint.hf_folder;
   if (adapter.empty()) return opened;
   const AdapterOptions adapter_options = adapter_flags.options(options, {});
   const auto applied = open_adapter(open_adapter_checkpoint(adapter, common), opened, adapter_options);
+  tokenizer_folder = train::tokenizer_folder_of(opened, &applied->checkpoint);
   return merged_model(std::move(opened), applied, adapter_options);
 }
 

@@ -18,7 +18,8 @@ struct RunningFlags {
   std::string device = "auto";
 
   void add_to(Command& command);
-  Model open(const Registry& registry) const;
+  Model open(const Registry& registry);
+  Path tokenizer_folder;  // once it is open
   DType dtype(const Model& opened) const;
   std::unique_ptr<Backend> backend() const;
 };

@@ -4,6 +4,7 @@
 #include "apps/mbridge/dry_run.hpp"
 #include "apps/mbridge/running.hpp"
 #include "core/backends/open_backend.hpp"
+#include "core/base/interrupt.hpp"
 #include "core/base/log.hpp"
 #include "core/parallel/thread_transport.hpp"
 #include "core/train/rehearsal.hpp"
@@ -22,6 +23,7 @@ struct Flags {
   int64_t shown_sample = -1;
   ParallelSizes sizes{0, 0, 0, 0};
   DryRunFlags dry_run;
+  AdapterFlags adapter;
 };
 
 train::Recipe recipe_of(const Flags& flags) {
@@ -80,6 +82,9 @@ void train_on_threads(const Flags& flags, const train::Job& job, const Registry&
 }
 
 void train_in_team(const Flags& flags, const train::Job& job, const Registry& registry, const Team& team) {
+  if (flags.processes > 1 && flags.processes != team.local_size())
+    throw UsageError(fmt::format("--nproc-per-node is {}, but the launcher started {} ranks here", flags.processes,
+                                 team.local_size()));
   std::unique_ptr<graph::Transport> transport =
       team.size() > 1 ? parallel::open_host_transport(wait_limit(job)) : nullptr;
   parallel::Rank rank(team.rank(), team.size(), team.local_size(), transport.get());
@@ -96,11 +101,27 @@ void train_in_team(const Flags& flags, const train::Job& job, const Registry& re
   train_as(flags, feed, registry, rank, *backend);
 }
 
+train::Job open_job(const Flags& flags, const train::Recipe& recipe, const Registry& registry, bool show_progress) {
+  return train::open_job(recipe, registry,
+                         {flags.common.revision, flags.dry_run.is_asked, show_progress, flags.adapter.options({}, {})});
+}
+
+// What is wrong with the job is then said once, and a hub model is fetched once.
+int check_and_relaunch(const Flags& flags, const train::Recipe& recipe) {
+  log::set_threshold(log::Level::error);
+  const auto ranks = static_cast<int>(flags.processes);
+  {
+    const Registry registry(flags.common.plugin_paths);
+    const train::Job job = open_job(flags, recipe, registry, !flags.common.no_progress);
+    train::require_possible(job, job.layout(ranks), {recipe.dataset.seq_length, 1});
+  }
+  return parallel::relaunch(ranks);
+}
+
 int train_with(const Flags& flags, const train::Recipe& recipe, const Team& team) {
   const Registry registry(flags.common.plugin_paths);
   const bool show_progress = !flags.common.no_progress && team.leads();
-  const train::Job job =
-      train::open_job(recipe, registry, {flags.common.revision, flags.dry_run.is_asked, show_progress});
+  const train::Job job = open_job(flags, recipe, registry, show_progress);
   if (flags.dry_run.is_asked)
     return dry_run(job, flags.dry_run, static_cast<int>(flags.processes), flags.device, flags.common.json);
   if (flags.shown_sample >= 0) {
@@ -114,14 +135,14 @@ int train_with(const Flags& flags, const train::Recipe& recipe, const Team& team
 }
 
 int run(const Flags& flags) {
+  defer_user_signal();
   const train::Recipe recipe = recipe_of(flags);
   if (!flags.dry_run.is_asked && (flags.dry_run.ranks > 0 || flags.dry_run.memory > 0))
     throw UsageError("--world-size and --suggest need --dry-run");
   if (Team alone; flags.dry_run.is_asked || flags.shown_sample >= 0) return train_with(flags, recipe, alone);
   parallel::refuse_torchrun();
   if (flags.in_process && launched_ranks() > 1) throw UsageError("--in-process is for ranks without a launcher");
-  if (flags.processes > 1 && !flags.in_process && launched_ranks() == 1)
-    return parallel::relaunch(static_cast<int>(flags.processes));
+  if (flags.processes > 1 && !flags.in_process && launched_ranks() == 1) return check_and_relaunch(flags, recipe);
   return run_as_team([&](Team& team) { return train_with(flags, recipe, team); });
 }
 
@@ -150,6 +171,7 @@ void add_train(Command& program) {
           "Recipe keys:\n" +
           train::describe_keys());
   flags->dry_run.add_to(command);
+  flags->adapter.add_to(command);
   add_device_flag(command, flags->device);
   flags->common.add_to(command, /*runs_model=*/true);
   command.run([flags] {

@@ -34,17 +34,19 @@ std::optional<LogitComparison> compare_logits(const Flags& flags, const Checkpoi
     if (other.is_megatron && !checkpoint.is_megatron) options.decoded_dtype = main_dtype(*other.stored);
     return open_model(checkpoint, options, registry);
   };
+  std::optional<Model> ours, theirs;
   try {
-    const Model ours = open(first, second), theirs = open(second, first);
-    const graph::Graph runs(*ours.architecture, ours.description);
-    return train::compare_logits(ours, theirs,
-                                 batch.value_or(train::fixed_batch(count_of(ours.settings, "vocab_size"))),
-                                 *open_backend(flags.device));
+    ours = open(first, second);
+    theirs = open(second, first);
+    for (const Model* model : {&*ours, &*theirs}) const graph::Graph runs(*model->architecture, model->description);
+    if (ours->settings["vocab_size"] != theirs->settings["vocab_size"]) fail("the vocabularies differ in size");
   } catch (const Error& error) {
-    if (batch || flags.device != "auto") throw;
+    if (batch) throw;
     log::warning("the logits are not compared: {}", error.what());
     return std::nullopt;
   }
+  const graph::Batch tokens = batch.value_or(train::fixed_batch(count_of(ours->settings, "vocab_size")));
+  return train::compare_logits(*ours, *theirs, tokens, *open_backend(flags.device));
 }
 
 Json to_json(const LogitComparison& result) {

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "core/base/hosting.hpp"
+
 namespace mbridge {
 namespace {
 
@@ -13,6 +15,13 @@ void take_over(int signal, struct sigaction& previous) {
   action.sa_handler = [](int) { requested = true; };
   action.sa_flags = SA_RESTART | SA_RESETHAND;
   sigaction(signal, deferred ? nullptr : &action, &previous);
+}
+
+void defer(int signal) {
+  struct sigaction action {};
+  action.sa_handler = [](int) { stop = true; };
+  action.sa_flags = signal == SIGINT ? SA_RESTART | SA_RESETHAND : SA_RESTART;
+  sigaction(signal, &action, nullptr);
 }
 
 }  // namespace
@@ -27,18 +36,17 @@ InterruptScope::~InterruptScope() {
   sigaction(SIGTERM, &previous_terminate_, nullptr);
 }
 
+void set_interrupted(bool interrupted) { requested = interrupted; }
+
 void throw_if_interrupted() {
   if (requested) throw Interrupted();
 }
 
+void defer_user_signal() { defer(SIGUSR1); }
+
 void defer_signals() {
   deferred = true;
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) {
-    struct sigaction action {};
-    action.sa_handler = [](int) { stop = true; };
-    action.sa_flags = signal == SIGINT ? SA_RESTART | SA_RESETHAND : SA_RESTART;
-    sigaction(signal, &action, nullptr);
-  }
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) defer(signal);
 }
 
 bool stop_requested() { return stop; }

@@ -28,6 +28,7 @@ void throw_if_interrupted();
 // From now on SIGINT, SIGTERM and SIGUSR1 only ask a run to save and stop, and interrupt no job. A second SIGINT ends
 // the process.
 void defer_signals();
+void defer_user_signal();  // SIGUSR1 alone, while a run starts
 bool stop_requested();
 
 }  // namespace mbridge

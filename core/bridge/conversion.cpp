@@ -30,16 +30,7 @@ Output plan_model_output(const std::string& verb, const Model& model, std::share
   if (model.was_read()) output.inputs.emplace_back(model.origin);
   for (const SideFile& file : model.side_files) output.inputs.push_back(file.copied_from);
   output.identity = fingerprint(read_text(model.architecture->plugin_file)) + show(model.description.forms);
-  output.check_source = [&model, threads = options.output.threads] {
-    for (const auto& [copy, original] : model.stored_copies) {
-      const Source& stored = *model.stored_values;
-      if (compare_pairs(stored, stored, {{copy, original}}, {.threads = threads}).differences.empty()) continue;
-      fail(
-          "{} differs from {} in {}, but the config makes them one tensor in Megatron, so one would be lost. Untie "
-          "them in the config, or remove the stale one.",
-          stored.tensor(copy).name, stored.tensor(original).name, model.checkpoint.name);
-    }
-  };
+  output.check_source = [&model, threads = options.output.threads] { model.require_equal_copies(threads); };
   return output;
 }
 

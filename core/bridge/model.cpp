@@ -1,5 +1,6 @@
 #include "core/bridge/model.hpp"
 
+#include "core/bridge/comparison.hpp"
 #include "core/bridge/settings.hpp"
 
 namespace mbridge {
@@ -17,6 +18,17 @@ std::shared_ptr<MappedSource> Model::hf_view() const {
   auto view = std::make_shared<MappedSource>(parameters, description.mapping, kHf);
   for (const Description::Copy& copy : description.copies) view->make_copy(copy.tensor, copy.original);
   return view;
+}
+
+void Model::require_equal_copies(int threads) const {
+  for (const auto& [copy, original] : stored_copies) {
+    const Source& stored = *stored_values;
+    if (compare_pairs(stored, stored, {{copy, original}}, {.threads = threads}).differences.empty()) continue;
+    fail(
+        "{} differs from {} in {}, but the config makes them one tensor in Megatron, so one would be lost. Untie "
+        "them in the config, or remove the stale one.",
+        stored.tensor(copy).name, stored.tensor(original).name, checkpoint.name);
+  }
 }
 
 void Model::forget_quantisation() {

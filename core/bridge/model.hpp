@@ -38,6 +38,7 @@ struct Model : ModelConfig {
 
   // Pairs of stored values that Megatron keeps as one, and that must therefore be equal.
   std::vector<std::pair<size_t, size_t>> stored_copies;
+  void require_equal_copies(int threads) const;  // reads them
 
   // The tensors of a Hugging Face checkpoint of the model.
   std::shared_ptr<MappedSource> hf_view() const;

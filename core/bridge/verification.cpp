@@ -50,6 +50,10 @@ Verification within_format(const Checkpoint& first, const Checkpoint& second, co
   const bool as_stored =
       !model_options.drop_mtp && first.format != "mp_rank" && stored_alike(*first.stored, *second.stored);
   const bool same_forms = ours.description.forms == theirs.description.forms;
+  // Otherwise a stored copy that differs from its original would not be looked at.
+  for (const Model* model : {&ours, &theirs}) {
+    if (!as_stored) model->require_equal_copies(options.threads);
+  }
   return {as_stored    ? compare_sources(*first.stored, *second.stored, options)
           : same_forms ? compare_sources(*ours.hf_view(), *theirs.hf_view(), options)
                        : compare_sources(*ours.parameters, *theirs.parameters, options),

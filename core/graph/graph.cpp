@@ -101,14 +101,11 @@ int64_t Node::count(const std::string& option, int64_t least) const {
   return static_cast<int64_t>(value);
 }
 
-bool Graph::is_in(const Description& description) {
-  return std::any_of(description.ops->begin(), description.ops->end(),
-                     [](const DescribedOp& op) { return op.name == "predict"; });
-}
-
 Graph::Graph(const Architecture& architecture, const Description& description)
     : origin(fmt::format("the {} model of the plugin {}", architecture.model_type, architecture.plugin_name)) {
-  if (!is_in(description)) fail("{} has no forward pass, so it can only be converted", origin);
+  const auto predicts = [](const DescribedOp& op) { return op.name == "predict"; };
+  if (std::none_of(description.ops->begin(), description.ops->end(), predicts))
+    fail("{} has no forward pass, so it can only be converted", origin);
   for (size_t i = 0; i < description.parameters().size(); ++i)
     parameters.push_back(described_parameter(description.parameters()[i], description.traits[i]));
 

@@ -93,7 +93,6 @@ struct Segment {
 // A plugin's forward pass, checked as far as it can be without sizes.
 struct Graph {
   Graph(const Architecture& architecture, const Description& description);
-  static bool is_in(const Description& description);
 
   // The factors become parameters of their own, after those of the description.
   void add_adapter(size_t parameter, LowRank adapter, bool is_dora);

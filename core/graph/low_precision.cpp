@@ -5,8 +5,6 @@
 namespace mbridge::graph {
 namespace {
 
-constexpr int64_t kRowMultiple = 16;  // what the hardware's products need
-
 // One expert's rows, with zeros after them, and their codes. `rows` is the most that an expert can have.
 class ExpertRows {
  public:
@@ -19,9 +17,9 @@ class ExpertRows {
 
   void encode(int64_t first, int64_t count, bool with_plain, bool with_transposed, uint64_t seed = 0) {
     Tensor rows = all_.slice_rows(first, count);
-    if (operand_ != Operand::weight && count % kRowMultiple != 0) {
+    if (operand_ != Operand::weight && count % kScaledRowMultiple != 0) {
       executor_.copy(rows, padded_.slice_rows(0, count));
-      rows = padded_.slice_rows(0, round_up(count, kRowMultiple));
+      rows = padded_.slice_rows(0, round_up(count, kScaledRowMultiple));
       executor_.zero(rows.slice_rows(count, rows.rows - count));
     }
     plain = with_plain ? Codes(scheme_, operand_, rows.rows, rows.width, memory_[0].data) : Codes();
@@ -143,11 +141,11 @@ LowPrecision::Backward LowPrecision::run_experts(Pass& pass, const Node& node, c
   // A product has whole multiples of rows, so it goes through a matrix of its own.
   const auto multiply_rows = [this](const Codes& a, const Codes& b, const Tensor& bias, const Tensor& padded,
                                     const Tensor& out, bool adds) {
-    Codes::multiply(executor_, a, b, bias, padded.slice_rows(0, round_up(out.rows, kRowMultiple)),
+    Codes::multiply(executor_, a, b, bias, padded.slice_rows(0, round_up(out.rows, kScaledRowMultiple)),
                     /*accumulate=*/false);
     executor_.run(ops::Add{padded.slice_rows(0, out.rows), adds ? out : Tensor(), out});
   };
-  const int64_t outputs = op.y.width, most_rows = round_up(op.x.rows, kRowMultiple);
+  const int64_t outputs = op.y.width, most_rows = round_up(op.x.rows, kScaledRowMultiple);
   ExpertRows x(executor_, scheme_, Operand::input, op.x, most_rows),
       weight(executor_, scheme_, Operand::weight, op.weight, outputs);
   const Array y = executor_.allocate({op.y.dtype, most_rows, 1, outputs});

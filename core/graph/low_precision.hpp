@@ -7,6 +7,8 @@ namespace mbridge::graph {
 
 class Pass;
 
+constexpr int64_t kScaledRowMultiple = 32;  // the hardware's FP4 products need it; its FP8 ones need 16
+
 // Makes the three products of the layers' matrices in FP8 or FP4. Routers, adapters and the head stay as they are.
 class LowPrecision {
  public:

@@ -35,9 +35,12 @@ struct Runtime {
 struct Tally {
   std::vector<double> losses;                   // by depth, over tokens
   double operations = 0;                        // of matrix products, without any recomputation
+  double overflow = 0;                          // if experts had no room: the multiple of an even share that came
   double balance = 0;                           // over routers
   std::map<size_t, std::vector<double>> loads;  // by a router's node: the tokens that chose each expert
 };
+
+class Pass;
 
 // What one pass is for.
 struct Task {
@@ -50,6 +53,12 @@ struct Task {
   // Without a tally: takes fp32 rows of logits in order, of all tokens or of each document's last.
   std::function<void(const float* logits, int64_t rows)> take_logits;
   bool only_last_tokens = false;
+  double temperature = 0;  // if above 0, the rows are probabilities
+
+  // Takes the place of the loss or the logits of the next token. It runs in the forward pass, also while planning, on
+  // this rank's final hidden rows, and may add to the backward pass. ops/head.hpp has parts for one.
+  using Head = std::function<void(Pass& pass, const Node& node, const Value& hidden)>;
+  Head head;
 
   // Sees the residual stream after each segment, in fp32.
   std::function<void(size_t segment, const float* hidden, int64_t count)> observe;

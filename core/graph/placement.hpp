@@ -15,7 +15,7 @@ struct Group {
 
   // The `count` neighbours that this rank is one of.
   Group block(int count) const {
-    const auto first = ranks.begin() + static_cast<ptrdiff_t>(index / count * count);
+    const auto first = ranks.begin() + static_cast<ptrdiff_t>(index) / count * count;
     return {{first, first + count}, index % count};
   }
 };

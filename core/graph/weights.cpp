@@ -59,7 +59,8 @@ Tensor StreamedWeights::rows(size_t parameter, int64_t first, int64_t count) {
 
 int64_t StreamedWeights::most_rows(size_t parameter) const {
   constexpr int64_t kBytes = 32 << 20;
-  return ceil_div(kBytes, shards[parameter].shape.back() * size_of(shards[parameter].dtype));
+  constexpr int64_t kAligned = 128;  // the rows become columns of the logits
+  return round_up(ceil_div(kBytes, shards[parameter].shape.back() * size_of(shards[parameter].dtype)), kAligned);
 }
 
 }  // namespace mbridge::graph

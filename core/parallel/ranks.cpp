@@ -30,6 +30,7 @@ std::vector<std::string> own_command() {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   signal(SIGTTOU, SIG_IGN);
+  unsetenv("MBRIDGE_ALONE");
   sigprocmask(SIG_SETMASK, &mask, nullptr);
   std::vector<char*> arguments;
   arguments.reserve(words.size() + 1);
@@ -89,7 +90,6 @@ void refuse_torchrun() {
 
 int relaunch(int ranks) {
   std::vector<std::string> words{"mpirun",
-                                 "--quiet",
                                  "--allow-run-as-root",
                                  "--oversubscribe",
                                  "--bind-to",
@@ -109,9 +109,12 @@ int relaunch(int ranks) {
   if (child < 0) fail_errno("cannot start mpirun");
   if (child == 0) become(std::move(words), previous);
   int status = 0;
+  // mpirun drops a signal that comes before its ranks do, so the request is repeated.
+  const timespec patience{.tv_sec = 5};
   for (bool asked = false; waitpid(child, &status, WNOHANG) == 0;) {
-    if (const int got = sigwaitinfo(&awaited, nullptr); got > 0 && got != SIGCHLD)
-      kill(child, std::exchange(asked, true) ? SIGTERM : SIGUSR1);
+    const int got = sigtimedwait(&awaited, nullptr, &patience);
+    if (got == SIGCHLD || (got < 0 && !asked)) continue;
+    kill(child, std::exchange(asked, true) && got == SIGINT ? SIGTERM : SIGUSR1);
   }
   return WIFEXITED(status) && WEXITSTATUS(status) <= 2 ? WEXITSTATUS(status) : 1;
 }

@@ -11,7 +11,7 @@ using Seconds = std::chrono::duration<double>;
 
 inline std::string stall_message(Seconds limit, const std::string& peers, std::string_view purpose) {
   return "waited " + format_seconds(limit.count()) + " for " + peers + ", to exchange " + std::string(purpose) +
-         ". It has stalled or died; dist.distributed_timeout_minutes sets the limit.";
+         ". It has stalled or died, or waits for a rank that has; dist.distributed_timeout_minutes sets the limit.";
 }
 
 }  // namespace mbridge::parallel

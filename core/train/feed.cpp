@@ -7,7 +7,7 @@ namespace mbridge::train {
 
 Feed::Feed(const Job& job, bool show_progress, int threads)
     : job(job),
-      context{count_of(job.model.settings, "vocab_size"), job.model.checkpoint.hf_folder,
+      context{count_of(job.model.settings, "vocab_size"), job.tokenizer_folder,
               static_cast<uint64_t>(job.recipe.train.seed), show_progress, threads},
       data(open_data(job.recipe.dataset, context)) {
   if (const Json& longest = member(job.model.settings, "seq_length"); longest.is_number() && longest < bounds().tokens)

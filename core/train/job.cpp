@@ -1,21 +1,19 @@
 #include "core/train/job.hpp"
 
-#include "core/base/log.hpp"
-#include "core/base/text.hpp"
-#include "core/bridge/adapters/projections.hpp"
+#include "core/bridge/adapters/megatron_layout.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/formats/run_folder.hpp"
-#include "core/formats/torch_dist_reader.hpp"
+#include "core/io/crc.hpp"
 #include "core/train/adapter_bridge.hpp"
 #include "core/train/adapter_targets.hpp"
+#include "core/train/carried_files.hpp"
 #include "core/train/random_weights.hpp"
+#include "core/train/resuming.hpp"
 
 namespace mbridge::train {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int kRecordVersion = 1;
 
 // A model without weights.
 Model model_of_config(const std::string& name, bool drop_mtp, const Registry& registry, const JobOptions& options) {
@@ -38,104 +36,33 @@ Model model_of_config(const std::string& name, bool drop_mtp, const Registry& re
   return model;
 }
 
-Model open_pretrained(const std::string& name, const ModelOptions& model_options, const Registry& registry,
+std::string absolute_name(const std::string& folder) { return fs::weakly_canonical(fs::absolute(folder)); }
+
+Model open_pretrained(const Location& location, const ModelOptions& model_options, const Registry& registry,
                       const JobOptions& options) {
+  const std::string& name = location.name;
   if (options.dry_run && !is_megatron_checkpoint(name))
     return model_of_config(name, model_options.drop_mtp, registry, options);
-  Checkpoint checkpoint =
-      open_checkpoint({.name = name, .revision = options.revision, .show_progress = options.show_progress});
+  Checkpoint checkpoint = open_checkpoint(location);
   if (is_adapter(checkpoint))
     fail("{} is an adapter. Give it as peft.adapter, and its base as checkpoint.pretrained_checkpoint.", name);
-  if (checkpoint.commit.empty()) checkpoint.name = fs::absolute(name).lexically_normal();
+  if (checkpoint.commit.empty()) checkpoint.name = absolute_name(name);
   return open_model(std::move(checkpoint), model_options, registry);
 }
 
-// A job that is queued again and again names its own folder from the start, when there is nothing in it yet.
-std::optional<Checkpoint> checkpoint_to_resume(const Recipe& recipe) {
-  const Recipe::Checkpoint& keys = recipe.checkpoint;
-  if (keys.load.empty()) return std::nullopt;
-  const bool has_start = !keys.pretrained_checkpoint.empty() || !recipe.model.config.empty();
-  const auto resolved = [](const std::string& path) {
-    return fs::weakly_canonical(fs::absolute(Path(path) / "")) / "";
-  };
-  if (has_start && !keys.save.empty() && resolved(keys.load) == resolved(keys.save) &&
-      !is_megatron_checkpoint(keys.load)) {
-    log::info("{} has no checkpoint yet, so this run is its start", keys.load);
-    return std::nullopt;
+// A few kilobytes from all over a checkpoint's files: enough to tell a stale copy, and cheap on a thousand ranks.
+std::string sample_of(const Checkpoint& checkpoint) {
+  constexpr uint64_t kFiles = 16, kPlaces = 16, kBytes = 256;
+  std::string bytes;
+  const uint64_t files = checkpoint.stored ? checkpoint.stored->files().count() : 0;
+  for (uint64_t i = 0; i < std::min(files, kFiles); ++i) {
+    const auto file = checkpoint.stored->files().open(i * files / std::min(files, kFiles));
+    for (uint64_t place = 0; place < kPlaces; ++place) {
+      const uint64_t offset = file->size() * (2 * place + 1) / (2 * kPlaces);
+      bytes += file->read_string(offset, std::min(kBytes, file->size() - offset));
+    }
   }
-  if (!fs::exists(keys.load)) fail("checkpoint.load is {}, which does not exist", keys.load);
-  Checkpoint checkpoint = open_checkpoint({.name = keys.load, .prefers_megatron = true});
-  const Json& record = member(checkpoint.provenance, kTrainingKey);
-  if (!truthy(member(record, "has_optimizer"))) {
-    fail(
-        "{} holds no optimizer state of `mbridge train`, so it cannot be resumed. To start a new run from its weights, "
-        "give it as {}.",
-        keys.load, is_adapter(checkpoint) ? "peft.adapter" : "checkpoint.pretrained_checkpoint");
-  }
-  if (member(record, "version") != kRecordVersion) fail("{} was saved by a newer mbridge", keys.load);
-  return checkpoint;
-}
-
-void report_changed_keys(const Json& saved, const Recipe& recipe) {
-  std::vector<std::string> changes;
-  const Json now = to_json(recipe);
-  for (const auto& [key, value] : now.items()) {
-    if (saved.contains(key) && saved[key] != value && !key.starts_with("checkpoint.") && !key.starts_with("peft.") &&
-        key != "train.exit_interval")
-      changes.push_back(fmt::format("{} from {} to {}", key, show(saved[key]), show(value)));
-  }
-  if (!changes.empty())
-    log::warning("the recipe has changed since the run was saved: {}", list_some(changes, changes.size()));
-}
-
-// The trained parameters' tensors that a checkpoint has under a prefix.
-std::shared_ptr<ComputedSource> under_prefix(const Job& job, const std::string& prefix, bool required) {
-  auto source = std::make_shared<ComputedSource>();
-  for (const graph::Parameter& parameter : job.graph.parameters) {
-    const std::optional<size_t> found = job.saved_state->find(prefix + parameter.name);
-    if (!parameter.trainable || (!found && !required && !parameter.is_adapter())) continue;
-    if (!found || job.saved_state->tensor(*found).shape != parameter.shape)
-      fail("{} has no {}{} of shape {}", job.recipe.checkpoint.load, prefix, parameter.name,
-           to_string(parameter.shape));
-    source->add(parameter.name, job.saved_state, *found);
-  }
-  return source;
-}
-
-void resume(Job& job, const Checkpoint& checkpoint, const AdapterOptions& options) {
-  const Json& record = checkpoint.provenance[kTrainingKey];
-  try {
-    job.position = {record.at("iteration"), record.at("optimizer_steps"), record.at("consumed_samples"),
-                    record.at("data_identity")};
-    add_recorded_adapters(job.graph, record.at("adapters"));
-  } catch (const Json::exception& error) {
-    fail("the record of the run in {} is damaged: {}", checkpoint.folder.string(), error.what());
-  }
-  if (job.trains_adapter) {
-    const std::shared_ptr<const Adapter> adapter = open_adapter(checkpoint, job.model, options);  // checks the base
-    job.adapter_dropout = adapter->dropout;
-    job.peft_layout = adapter->peft_layout;
-  }
-  job.saved_state = std::make_shared<torch_dist::Reader>(checkpoint.folder, torch_dist::OptimizerState::kept);
-  job.values = under_prefix(job, kMasterPrefix, /*required=*/false);
-  job.means = under_prefix(job, kMeanPrefix, /*required=*/true);
-  job.variances = under_prefix(job, kVariancePrefix, /*required=*/true);
-  report_changed_keys(member(record, "recipe"), job.recipe);
-  log::info("resuming {} after iteration {}", checkpoint.name, job.position.iteration);
-}
-
-void add_adapter(Job& job, const AdapterOptions& options, const JobOptions& job_options) {
-  const Recipe::Peft& peft = job.recipe.peft;
-  if (peft.adapter.empty()) {
-    job.values = add_new_adapter(job.graph, job.model, peft, job.recipe.train.seed);
-    return;
-  }
-  const std::shared_ptr<const Adapter> adapter = open_adapter(
-      open_checkpoint({.name = peft.adapter, .show_progress = job_options.show_progress, .wanted = Wanted::adapter}),
-      job.model, options);
-  job.values = add_stored_adapter(job.graph, adapter);
-  job.adapter_dropout = adapter->dropout;
-  job.peft_layout = adapter->peft_layout;
+  return fingerprint(bytes);
 }
 
 void require_trainable(const Job& job) {
@@ -147,6 +74,11 @@ void require_trainable(const Job& job) {
     for (const graph::LowRank& pair : parameter.adapters) {
       if (pair.magnitude && job.adapter_dropout > 0)
         throw UsageError("DoRA cannot be trained with dropout. Set peft.dropout=0.");
+      const bool is_raw = parameter.has_experts || leaf_of(module_of(parameter.name)) == kRouter;
+      if (pair.magnitude && is_raw && job.recipe.checkpoint.save_safetensors)
+        throw UsageError(
+            "PEFT has no DoRA for experts or routers. Set checkpoint.save_safetensors=false, and export with "
+            "--merge-lora.");
       if (pair.shared && keys.moe_expert_capacity_factor)
         throw UsageError("an adapter that experts share cannot be trained with model.moe_expert_capacity_factor");
     }
@@ -162,12 +94,18 @@ Model open_start(const Recipe& recipe, const std::optional<Checkpoint>& resumed,
   }
   if (!resumed && !recipe.model.config.empty())
     return model_of_config(recipe.model.config, model_options.drop_mtp, registry, options);
-  if (!recipe.checkpoint.pretrained_checkpoint.empty() || !resumed)
-    return open_pretrained(recipe.checkpoint.pretrained_checkpoint, model_options, registry, options);
-  const Json& base = member(resumed->provenance, "base");
-  JobOptions pinned = options;
-  pinned.revision = base.value("revision", options.revision);
-  return open_pretrained(base.value("name", ""), model_options, registry, pinned);
+  Location location{.name = recipe.checkpoint.pretrained_checkpoint,
+                    .revision = options.revision,
+                    .show_progress = options.show_progress};
+  // A run that is the base may have gone on since, and a hub model may have changed.
+  Json base = resumed ? member(resumed->provenance, "base") : Json();
+  if (resumed &&
+      (location.name.empty() || location.name == base["name"] || absolute_name(location.name) == base["name"])) {
+    location.name = base["name"];
+    location.revision = base.value("revision", options.revision);
+    if (base.contains("iteration")) location.iteration = base["iteration"];
+  }
+  return open_pretrained(location, model_options, registry, options);
 }
 
 }  // namespace
@@ -203,13 +141,10 @@ parallel::Layout Job::layout(int ranks) const {
 Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options) {
   const DType dtype = recipe.mixed_precision == "fp32" ? DType::f32 : DType::bf16;
   const std::optional<Checkpoint> resumed = checkpoint_to_resume(recipe);
-  const AdapterOptions adapter_options{.model = {.drop_mtp = recipe.model.drop_mtp, .decoded_dtype = dtype},
-                                       .reads_base = !options.dry_run};
+  AdapterOptions adapter_options = options.adapter;
+  adapter_options.model = {.drop_mtp = recipe.model.drop_mtp, .decoded_dtype = dtype};
+  adapter_options.reads_base = !options.dry_run;
   Model model = open_start(recipe, resumed, adapter_options.model, registry, options);
-  // The folder that they come from may be gone by the time of a save, such as an iteration that was not kept.
-  for (SideFile& file : model.side_files) {
-    if (!file.copied_from.empty()) file = {file.name, InputFile(file.copied_from).read_string(0, file.size())};
-  }
   graph::Graph graph(*model.architecture, model.description);
   if (!model.parameters) model.parameters = random_parameters(graph, model, recipe.train.seed);
   Job job{std::move(recipe), std::move(model), std::move(graph), dtype, std::make_shared<ComputedSource>()};
@@ -217,8 +152,24 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   job.trains_adapter = resumed ? is_adapter(*resumed) : job.recipe.trains_adapter();
   for (graph::Parameter& parameter : job.graph.parameters)
     parameter.trainable = !job.trains_adapter && parameter.role != graph::Role::steering;
-  if (resumed) resume(job, *resumed, adapter_options);
-  if (!resumed && job.trains_adapter) add_adapter(job, adapter_options, options);
+  const Recipe::Peft& peft = job.recipe.peft;
+  std::shared_ptr<const Adapter> adapter;
+  if (job.trains_adapter && (resumed || !peft.adapter.empty())) {
+    const Location location{.name = peft.adapter, .show_progress = options.show_progress, .wanted = Wanted::adapter};
+    adapter = open_adapter(resumed ? *resumed : open_checkpoint(location), job.model, adapter_options);
+    job.adapter_dropout = adapter->dropout;
+    job.peft_layout = adapter->peft_layout;
+  }
+  if (resumed) {
+    resume(job, *resumed);
+  } else if (job.trains_adapter) {
+    job.values = adapter ? add_stored_adapter(job.graph, adapter)
+                         : add_new_adapter(job.graph, job.model, peft, job.recipe.train.seed);
+  }
+  job.recipe.optimizer.lr = job.recipe.learning_rate();
+  job.weights_sample = sample_of(job.model.checkpoint) + (adapter ? sample_of(adapter->checkpoint) : "");
+  job.tokenizer_folder = tokenizer_folder_of(job.model, adapter ? &adapter->checkpoint : nullptr);
+  prepare_side_files(job.model, job.tokenizer_folder, job.recipe.dataset);
   job.adapter_dropout = job.recipe.peft.dropout.value_or(job.adapter_dropout);
   require_trainable(job);
 
@@ -229,17 +180,6 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   }
   job.values = values;
   return job;
-}
-
-Json record_of(const Job& job, const Position& position) {
-  return {{"version", kRecordVersion},
-          {"iteration", position.iteration},
-          {"optimizer_steps", position.optimizer_steps},
-          {"consumed_samples", position.consumed_samples},
-          {"data_identity", position.data_identity},
-          {"has_optimizer", job.recipe.checkpoint.save_optim},
-          {"adapters", record_adapters(job.graph)},
-          {"recipe", to_json(job.recipe)}};
 }
 
 }  // namespace mbridge::train

@@ -16,13 +16,6 @@ struct Position {
   std::string data_identity;
 };
 
-// Where a checkpoint keeps what resuming needs: these prefixes before a parameter's name, and this key of its
-// provenance.
-constexpr const char* kMasterPrefix = "optimizer.state.fp32_param.";
-constexpr const char* kMeanPrefix = "optimizer.state.exp_avg.";
-constexpr const char* kVariancePrefix = "optimizer.state.exp_avg_sq.";
-constexpr const char* kTrainingKey = "training";
-
 // What a recipe comes to once its model is open. It is the same on all ranks, and holds no weights.
 struct Job {
   Recipe recipe;
@@ -34,6 +27,9 @@ struct Job {
   std::shared_ptr<const Source> values, means, variances;
   std::shared_ptr<const Source> saved_state;  // all that a resumed run's checkpoint holds
   Position position;
+
+  std::string weights_sample;  // differs if the stored weights do
+  Path tokenizer_folder;       // unless the recipe names another
 
   bool trains_adapter = false;
   double adapter_dropout = 0;
@@ -48,10 +44,8 @@ struct JobOptions {
   std::string revision;
   bool dry_run = false;  // a config is then enough
   bool show_progress = false;
+  AdapterOptions adapter;
 };
 Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options);
-
-// What a checkpoint records of the run, under kTrainingKey.
-Json record_of(const Job& job, const Position& position);
 
 }  // namespace mbridge::train

@@ -51,7 +51,6 @@ graph::Batch fixed_batch(int64_t vocabulary) {
 
 LogitComparison compare_logits(const Model& first, const Model& second, const graph::Batch& batch, Backend& backend) {
   const int64_t vocabulary = count_of(first.settings, "vocab_size");
-  if (count_of(second.settings, "vocab_size") != vocabulary) fail("their vocabularies differ in size");
   std::vector<float> logits;
   std::map<size_t, std::vector<float>> streams;
   const graph::Task record{

@@ -22,7 +22,7 @@ struct LogitComparison {
 // Two rows of 64 tokens that depend only on the vocabulary. As in a chat, the second half of each carries the loss.
 graph::Batch fixed_batch(int64_t vocabulary);
 
-// Runs both in fp32, one after the other, reading each weight as it is needed.
+// Runs both in fp32, one after the other, reading each weight as it is needed. Their vocabularies must be equal.
 LogitComparison compare_logits(const Model& first, const Model& second, const graph::Batch& batch, Backend& backend);
 
 }  // namespace mbridge::train

@@ -16,9 +16,10 @@ std::string describe_memory(const graph::Executor& executor) {
 }
 
 void require_room(const graph::Executor& executor, int neighbours, const std::function<std::string()>& advice) {
-  constexpr size_t kBesides = 128 << 20;  // for file buffers, and what libraries take for themselves
+  // For file buffers, and on a GPU for NCCL's buffers and the kernels that load at their first use.
+  const size_t besides = executor.backend().is_host() ? size_t{128} << 20 : size_t{1536} << 20;
   const size_t free = executor.backend().free_bytes() / neighbours;
-  if (executor.total_bytes() + kBesides <= free) return;
+  if (executor.total_bytes() + besides <= free) return;
   fail("not enough memory: {} are needed, and {} has {} free{}. {}", describe_memory(executor),
        executor.backend().description(), format_bytes(free),
        neighbours > 1 ? fmt::format(" for each of its {} ranks", neighbours) : "", advice());

@@ -92,8 +92,8 @@ Json describe_stage(const Trainer& trainer) {
           {"bytes_sent_per_step", bytes_sent(trainer)}};
 }
 
-// Plans the first rank of the outer stages and their neighbours, which hold the most.
-Candidate try_layout(const Job& job, const Layout& layout, const SampleBounds& bounds) {
+// Plans the first rank of each stage, or for a first look those of the middle and the last stage.
+Candidate try_layout(const Job& job, const Layout& layout, const SampleBounds& bounds, bool all_stages = true) {
   constexpr double kOperationsPerByte = 4000;  // about what a GPU computes while it sends a byte
   Candidate candidate{layout, job.recipe.model.recompute_granularity, 0, 0};
   double weights = 0;
@@ -104,7 +104,8 @@ Candidate try_layout(const Job& job, const Layout& layout, const SampleBounds& b
   }
   const double operations = (candidate.recompute == "full" ? 8 : 6) * weights *
                             static_cast<double>(job.recipe.train.global_batch_size * bounds.tokens) / layout.ranks;
-  for (const int stage : std::set{0, std::min(1, layout.pipeline - 1), layout.pipeline - 1}) {
+  for (int stage = 0; stage < layout.pipeline; ++stage) {
+    if (!all_stages && stage != layout.pipeline / 2 && stage != layout.pipeline - 1) continue;
     const Trainer trainer(job, layout, stage * layout.stage_ranks(), bounds, nullptr, /*validates=*/false);
     double sent = 0;
     for (const auto& [purpose, bytes] : bytes_sent(trainer)) sent += static_cast<double>(bytes);
@@ -162,46 +163,58 @@ Json rehearse(const Job& job, const Layout& layout, const SampleBounds& bounds, 
           {"groups_checked", agreement.conclude()}};
 }
 
-std::string Candidate::overrides() const {
-  std::string text = fmt::format("model.tensor_model_parallel_size={} model.pipeline_model_parallel_size={}",
-                                 layout.tensor, layout.pipeline);
-  if (layout.context > 1) text += fmt::format(" model.context_parallel_size={}", layout.context);
-  if (layout.expert > 1) text += fmt::format(" model.expert_model_parallel_size={}", layout.expert);
-  if (layout.expert_tensor != layout.tensor)
-    text += fmt::format(" model.expert_tensor_parallel_size={}", layout.expert_tensor);
-  if (layout.sharding == graph::Sharding::everything) text += " ddp.data_parallel_sharding_strategy=optim_grads_params";
-  return text + " model.recompute_granularity=" + recompute;
+std::string Candidate::overrides(const Job& job) const {
+  const Layout given = job.layout(layout.ranks);
+  std::string text;
+  const auto set = [&](bool differs, const std::string& key, const auto& value) {
+    if (differs) text += fmt::format("{}={} ", key, value);
+  };
+  set(layout.tensor != given.tensor, "model.tensor_model_parallel_size", layout.tensor);
+  set(layout.context != given.context, "model.context_parallel_size", layout.context);
+  set(layout.pipeline != given.pipeline, "model.pipeline_model_parallel_size", layout.pipeline);
+  set(given.virtual_stages > 1, "model.virtual_pipeline_model_parallel_size", 1);
+  set(given.first_stage_layers.has_value(), "model.num_layers_in_first_pipeline_stage", "null");
+  set(given.last_stage_layers.has_value(), "model.num_layers_in_last_pipeline_stage", "null");
+  set(layout.expert != given.expert, "model.expert_model_parallel_size", layout.expert);
+  set(layout.expert_tensor != job.recipe.model.expert_tensor_parallel_size.value_or(layout.tensor),
+      "model.expert_tensor_parallel_size", layout.expert_tensor);
+  set(layout.sharding != given.sharding, "ddp.data_parallel_sharding_strategy",
+      layout.sharding == graph::Sharding::everything ? "optim_grads_params" : "optim");
+  return text + "model.recompute_granularity=" + recompute;
 }
 
 std::vector<Candidate> fitting_layouts(const Job& job, int ranks, const SampleBounds& bounds, size_t memory,
                                        size_t most) {
-  std::vector<Candidate> fitting;
-  std::mutex mutex;
-  for (const char* recompute : {"selective", "full"}) {
-    Job changed = job;
+  std::map<std::string, Job> jobs{{"selective", job}, {"full", job}};
+  std::vector<Candidate> candidates;
+  for (auto& [recompute, changed] : jobs) {
     changed.recipe.model.recompute_granularity = recompute;
-    std::vector<Layout> layouts;
-    for (const graph::Sharding sharding : {graph::Sharding::optimizer, graph::Sharding::everything}) {
-      Layout like = job.layout(ranks);
-      like.sharding = sharding;
-      for (const Layout& each : factorings(job, like, 8)) {
-        if (sharding == graph::Sharding::optimizer || (each.pipeline == 1 && ranks > 1)) layouts.push_back(each);
-      }
+    for (Layout layout : factorings(job, job.layout(ranks), 8)) {
+      layout.sharding = graph::Sharding::optimizer;
+      candidates.push_back({layout, recompute});
+      layout.sharding = graph::Sharding::everything;
+      if (layout.pipeline == 1 && ranks > 1) candidates.push_back({layout, recompute});
     }
-    parallel_for(layouts.size(), cores(), [&](size_t i, int /*worker*/) {
-      try {
-        Candidate candidate = try_layout(changed, layouts[i], bounds);
-        const std::lock_guard lock(mutex);
-        if (candidate.bytes <= memory) fitting.push_back(std::move(candidate));
-      } catch (const Error&) {
-        return;  // it cannot be
-      }
-    });
   }
-  std::sort(fitting.begin(), fitting.end(), [](const Candidate& a, const Candidate& b) {
+  const auto plan = [&](Candidate& candidate, bool all_stages) {
+    try {
+      candidate = try_layout(jobs.at(candidate.recompute), candidate.layout, bounds, all_stages);
+    } catch (const Error&) {
+      candidate.bytes = SIZE_MAX;  // it cannot be
+    }
+  };
+  const auto by_cost = [](const Candidate& a, const Candidate& b) {
     return std::tie(a.cost, a.bytes) < std::tie(b.cost, b.bytes);
-  });
-  fitting.resize(std::min(fitting.size(), most));
+  };
+  parallel_for(candidates.size(), cores(),
+               [&](size_t i, int /*worker*/) { plan(candidates[i], /*all_stages=*/false); });
+  std::sort(candidates.begin(), candidates.end(), by_cost);
+  std::vector<Candidate> fitting;
+  for (size_t i = 0; i < candidates.size() && fitting.size() < most; ++i) {
+    if (candidates[i].bytes <= memory) plan(candidates[i], /*all_stages=*/true);
+    if (candidates[i].bytes <= memory) fitting.push_back(candidates[i]);
+  }
+  std::sort(fitting.begin(), fitting.end(), by_cost);
   return fitting;
 }
 

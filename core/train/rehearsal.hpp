@@ -12,10 +12,10 @@ Json rehearse(const Job& job, const parallel::Layout& layout, const SampleBounds
 struct Candidate {
   parallel::Layout layout;
   std::string recompute;
-  size_t bytes;  // on the fullest rank
-  double cost;   // a rough time of a step, to rank them by
+  size_t bytes = 0;  // on the fullest rank
+  double cost = 0;   // a rough time of a step, to rank them by
 
-  std::string overrides() const;  // the recipe keys that give it
+  std::string overrides(const Job& job) const;  // that turn its recipe into this
 };
 
 // The layouts that work on so many ranks within that memory, those that should be fastest first.

@@ -6,6 +6,7 @@
 
 #include "core/base/interrupt.hpp"
 #include "core/base/log.hpp"
+#include "core/bridge/output.hpp"
 #include "core/train/memory_report.hpp"
 #include "core/train/metrics.hpp"
 #include "core/train/rehearsal.hpp"
@@ -52,7 +53,7 @@ std::string ways_to_fit(const Feed& feed, const parallel::Rank& rank, const Back
   const std::vector<Candidate> fitting =
       fitting_layouts(feed.job, rank.size(), feed.bounds(), backend.free_bytes() / rank.neighbours * 9 / 10, 1);
   if (!fitting.empty())
-    return fmt::format("With {} it would take {}.", fitting[0].overrides(), format_bytes(fitting[0].bytes));
+    return fmt::format("With {} it would take {}.", fitting[0].overrides(feed.job), format_bytes(fitting[0].bytes));
   return fmt::format("No layout on {} rank{} fits. Use more, lower train.micro_batch_size or dataset.seq_length{}.",
                      rank.size(), rank.size() == 1 ? "" : "s",
                      feed.job.trains_adapter ? "" : ", or train an adapter with peft.type=lora");
@@ -86,13 +87,21 @@ class Run {
         trainer_(feed.job, feed.job.layout(rank.size()), rank.rank(), feed.bounds(), &backend,
                  feed.data.validation != nullptr) {
     rank.require_agreement(to_json(recipe_).dump(-1, ' ', false, Json::error_handler_t::replace), "their recipes");
-    rank.require_agreement(fmt::format("{} {}", position_.iteration, feed.job.model.text()),
-                           "the model or the iteration that they load");
+    rank.require_agreement(fmt::format("{} {} {}", position_.iteration, feed.job.weights_sample, feed.job.model.text()),
+                           "the weights or the config that they load");
     rank.require_agreement(position_.data_identity, "their tokens");
     require_room(trainer_.executor, rank.neighbours, [&] { return ways_to_fit(feed, rank, backend); });
+    if (position_.iteration >= length_.iterations && options.saves &&
+        !lies_under(recipe_.checkpoint.load, recipe_.checkpoint.save)) {
+      fail("{} has done {} iterations, and the recipe asks for {}, so there is nothing to train or save",
+           recipe_.checkpoint.load, position_.iteration, length_.iterations);
+    }
     if (rank.leads()) describe();
+    if (rank.leads()) feed.job.model.require_equal_copies(kDefaultThreads);
     if (rank.leads() && options.saves) lock_ = claim_run_folder(feed.job);
     rank.barrier();
+    if (options.saves && !std::filesystem::is_directory(recipe_.checkpoint.save))
+      fail("{} is not there on this rank. All ranks must see the same folder.", recipe_.checkpoint.save);
     trainer_.start(rank.transport);
     peak_ = {backend.peak_flops(feed.job.dtype) / (backend.is_host() ? 1 : rank.neighbours)};
     trainer_.collectives.sum_on_host(trainer_.placement.world, peak_, "the speed of its device");
@@ -113,17 +122,19 @@ class Run {
       const bool is_last = position_.iteration == length_.iterations;
       stops = is_last || any[0] > 0 || is_multiple(position_.iteration, recipe_.train.exit_interval);
       if (feed_.data.validation && (is_last || is_multiple(position_.iteration, recipe_.train.eval_interval)))
-        metrics["validation_loss"] = validation_loss();
+        validate(metrics);
       report(metrics, stops);
+      if (overflow_ > 0) stop_for_room();
       require_progress();
       if (saver_ && any[1] == 0) saver_->finish();
-      if (saver_ && (stops || is_multiple(position_.iteration, recipe_.checkpoint.save_interval)))
-        saver_->begin(position_);
+      if (saver_ && (stops || is_multiple(position_.iteration, recipe_.checkpoint.save_interval))) save();
       // A run that keeps no file of them is a trial, and short.
       if (options_.saves) steps.clear();
       steps.push_back(std::move(metrics));
     }
     if (saver_) saver_->finish();
+    if (skipped_in_a_row_ > 0 && position_.iteration == length_.iterations)
+      fail("the run has ended, but its last step was not finite, so its weights may have diverged");
     return summary(std::move(steps));
   }
 
@@ -151,6 +162,7 @@ class Run {
     const StepResult result =
         trainer_.step(feed_.micro_batches(*feed_.data.training, trainer_, position_.consumed_samples, length_.samples),
                       position_, rate);
+    if ((overflow_ = result.overflow) > 0) stop_for_room();
     const double seconds = seconds_since(start);
     ++position_.iteration;
     position_.optimizer_steps += result.is_finite ? 1 : 0;
@@ -179,17 +191,18 @@ class Run {
     return metrics;
   }
 
-  double validation_loss() {
+  void validate(Json& metrics) {
     const int64_t batch = recipe_.train.global_batch_size, all = feed_.data.validation->per_epoch();
     const int64_t end =
         recipe_.train.eval_iters > 0 ? std::min(all, std::min(recipe_.train.eval_iters, all) * batch) : all;
     double total = 0, tokens = 0;
     for (int64_t first = 0; first < end; first += batch) {
       const StepResult result = trainer_.validate(feed_.micro_batches(*feed_.data.validation, trainer_, first, end));
+      if ((overflow_ = result.overflow) > 0) return;
       total += result.loss * result.labelled_tokens;
       tokens += result.labelled_tokens;
     }
-    return total / tokens;
+    metrics["validation_loss"] = total / tokens;
   }
 
   void report(const Json& metrics, bool stops) {
@@ -200,6 +213,22 @@ class Run {
       log::info("{}", progress_line(metrics, position_, length_.iterations));
     if (skipped_in_a_row_ > 0)
       log::warning("iteration {} is skipped, as its loss or gradient is not finite", position_.iteration);
+  }
+
+  // Weights that have just given a step that is not finite push no earlier save out.
+  void save() {
+    saver_->begin(position_, /*prunes=*/skipped_in_a_row_ == 0);
+    saved_iteration_ = position_.iteration;
+  }
+
+  [[noreturn]] void stop_for_room() {
+    if (saver_ && position_.iteration > saved_iteration_) save();
+    if (saver_) saver_->finish();
+    fail(
+        "after iteration {}, a rank's experts got {:.1f} times an even share of the tokens, and have room for {}. "
+        "Raise "
+        "model.moe_arrival_factor above that, or set a model.moe_expert_capacity_factor below it, and resume.",
+        position_.iteration, overflow_, recipe_.model.moe_arrival_factor);
   }
 
   // The weights that gave such steps are not worth a save, so the last one stays the latest.
@@ -241,6 +270,8 @@ class Run {
   std::optional<Metrics> metrics_;
   std::array<double, 1> peak_{};
   int64_t skipped_in_a_row_ = 0;
+  int64_t saved_iteration_ = position_.iteration;
+  double overflow_ = 0;
 };
 
 }  // namespace

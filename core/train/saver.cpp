@@ -11,6 +11,7 @@
 #include "core/formats/torch_dist_reader.hpp"
 #include "core/io/image_writer.hpp"
 #include "core/train/adapter_bridge.hpp"
+#include "core/train/resuming.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -96,6 +97,11 @@ Descriptor claim_run_folder(const Job& job) {
     if (name.starts_with(".iter_") && name.ends_with(".partial"))
       fs::remove_all(run / name);  // a save that was cut short
   }
+  // Those of an attempt that saved nothing, or of another program.
+  for (int number = 1; !is_resumed_here && fs::exists(run / "metrics.jsonl"); ++number) {
+    const Path aside = run / fmt::format("metrics.{}.jsonl", number);
+    if (!fs::exists(aside)) fs::rename(run / "metrics.jsonl", aside);
+  }
   if (const uint64_t free = Staging(run / "room", "").free_bytes(); free < bytes_of_a_save(job))
     fail("a save needs {}, and the disk of {} has {} free", format_bytes(bytes_of_a_save(job)), run.string(),
          format_bytes(free));
@@ -109,8 +115,9 @@ Saver::Saver(Trainer& trainer, const Registry& registry, Team& team)
       run_(trainer.job.recipe.checkpoint.save),
       snapshot_(trainer) {}
 
-void Saver::begin(const Position& position) {
+void Saver::begin(const Position& position, bool prunes) {
   finish();
+  prunes_ = prunes;
   position_ = position;
   staging_.emplace(run_ / iteration_name(position.iteration), "save");
   if (team_.leads()) staging_->claim();
@@ -127,7 +134,8 @@ bool Saver::is_writing() const {
 void Saver::write_part() {
   snapshot_.require_finite();
   if (!fs::exists(staging_->output()))
-    fail("{} is not there on this rank. All ranks must see the same folder.", run_.string());
+    fail("{} is not there. Either rank 0 has failed and removed it, or this rank sees another folder.",
+         staging_->output().string());
   torch_dist::Writer writer(snapshot_.tensors(), "", team_.rank());
   if (team_.leads()) add_extra_states(snapshot_.model_keys(), writer);
   snapshot_.add_chunks(writer);
@@ -147,7 +155,7 @@ void Saver::finish() {
   team_.barrier();
   staging_.reset();
   if (trainer_.job.recipe.checkpoint.save_safetensors) export_safetensors();
-  if (team_.leads()) forget_old_iterations();
+  if (team_.leads() && prunes_) forget_old_iterations();
 }
 
 void Saver::complete() {

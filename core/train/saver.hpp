@@ -15,7 +15,7 @@ class Saver {
   Saver(Trainer& trainer, const Registry& registry, Team& team);
 
   // From a GPU, the files are written while training goes on, and the iteration appears once finish() is called.
-  void begin(const Position& position);
+  void begin(const Position& position, bool prunes);
   bool is_open() const { return staging_.has_value(); }
   bool is_writing() const;
   void finish();
@@ -32,6 +32,7 @@ class Saver {
   Path run_;
   Snapshot snapshot_;
   Position position_;
+  bool prunes_ = false;
   std::optional<Staging> staging_;
   std::future<void> writing_;  // last, so that it ends first
 };

@@ -23,6 +23,7 @@ Schedule::Schedule(const Recipe& recipe, int64_t total_iterations)
   const Recipe::Scheduler& keys = recipe.scheduler;
   decay_end_ = keys.lr_decay_iters.value_or(total_iterations);
   warmup_end_ = keys.lr_warmup_fraction ? *keys.lr_warmup_fraction * decay_end_ : keys.lr_warmup_iters.value_or(0);
+  if (warmup_end_ < 1) warmup_end_ = 0;  // it would only waste the first step, which may be the only one
   if (warmup_end_ >= decay_end_) {
     log::warning("the warm-up of {} iterations does not end within {}, so it is cut to {}", warmup_end_, decay_end_,
                  decay_end_ - 1);

@@ -2,6 +2,7 @@
 
 #include "core/bridge/iteration_files.hpp"
 #include "core/train/precision.hpp"
+#include "core/train/resuming.hpp"
 
 namespace mbridge::train {
 namespace {

@@ -28,28 +28,29 @@ graph::Runtime runtime_of(Trainer& t, const SampleBounds& sample, const Backend*
   if (samples * sample.tokens > 1 << 24)
     fail("a micro-batch of {} x {} tokens is past the limit of 2^24", samples, sample.tokens);
   const std::string& recompute = recipe.model.recompute_granularity;
-  return {.graph = t.job.graph,
-          .placement = t.placement,
-          .executor = t.executor,
-          .collectives = t.collectives,
-          .weights = t.weights,
-          .dtype = t.job.dtype,
-          .bounds = {.tokens = samples * sample.tokens,
-                     .documents = samples * sample.documents,
-                     .samples = samples,
-                     .longest = sample.tokens,
-                     .multiple = int64_t{t.placement.tokens.size()} * (t.low_precision ? 16 : 1)},
-          .recompute = recompute == "full"        ? graph::Recompute::full
-                       : recompute == "selective" ? graph::Recompute::selective
-                                                  : graph::Recompute::none,
-          .loss_chunk = backend != nullptr && backend->is_host() ? 512 : 2048,
-          .low_precision = t.low_precision.get(),
-          .adapter_dropout = static_cast<float>(t.job.adapter_dropout),
-          .capacity_factor = recipe.model.moe_expert_capacity_factor,
-          .arrival_factor = recipe.model.moe_arrival_factor,
-          .waves = recipe.model.moe_dispatch_waves,
-          .balance_coefficient = t.job.balance_coefficient(),
-          .balances_each_sample = t.job.balances_each_sample()};
+  return {
+      .graph = t.job.graph,
+      .placement = t.placement,
+      .executor = t.executor,
+      .collectives = t.collectives,
+      .weights = t.weights,
+      .dtype = t.job.dtype,
+      .bounds = {.tokens = samples * sample.tokens,
+                 .documents = samples * sample.documents,
+                 .samples = samples,
+                 .longest = sample.tokens,
+                 .multiple = int64_t{t.placement.tokens.size()} * (t.low_precision ? graph::kScaledRowMultiple : 1)},
+      .recompute = recompute == "full"        ? graph::Recompute::full
+                   : recompute == "selective" ? graph::Recompute::selective
+                                              : graph::Recompute::none,
+      .loss_chunk = backend != nullptr && backend->is_host() ? 512 : 2048,
+      .low_precision = t.low_precision.get(),
+      .adapter_dropout = static_cast<float>(t.job.adapter_dropout),
+      .capacity_factor = recipe.model.moe_expert_capacity_factor,
+      .arrival_factor = recipe.model.moe_arrival_factor,
+      .waves = recipe.model.moe_dispatch_waves,
+      .balance_coefficient = t.job.balance_coefficient(),
+      .balances_each_sample = t.job.balances_each_sample()};
 }
 
 Tensor squares_of(graph::Executor& executor) {
@@ -114,6 +115,12 @@ std::vector<double> Trainer::count_tokens(const std::vector<Batch>& batches) {
   }
   collectives.sum_on_host(placement.world, counts, "the number of tokens");
   return counts;
+}
+
+double Trainer::overflow_of(const graph::Tally& tally) {
+  std::array<double, 1> most{tally.overflow};
+  if (placement.experts.size() > 1) collectives.max_on_host(placement.world, most, "whether experts had room");
+  return most[0];
 }
 
 void Trainer::sum_squares(double& total) {
@@ -201,7 +208,7 @@ StepResult Trainer::step(const std::vector<Batch>& batches, const Position& posi
   sum_squares(squares);
   executor.synchronize();
 
-  StepResult result{.tokens = counts[depths], .labelled_tokens = counts[0]};
+  StepResult result{.tokens = counts[depths], .labelled_tokens = counts[0], .overflow = overflow_of(tally)};
   summarise_loads(tally, result);
   double mtp_loss = 0;
   for (int64_t depth = 1; depth < depths; ++depth)
@@ -223,9 +230,10 @@ StepResult Trainer::step(const std::vector<Batch>& batches, const Position& posi
 
   result.is_finite =
       std::isfinite(result.loss + result.mtp_loss + result.balance_loss) && std::isfinite(static_cast<float>(sums[3]));
-  update(result.is_finite ? sums[3] : NAN, position.optimizer_steps + 1, learning_rate);
-  if (result.is_finite) steer_routers(tally);
-  if (low_precision) result.is_finite ? low_precision->end_step(collectives) : low_precision->forget_step();
+  const bool is_taken = result.is_finite && result.overflow == 0;
+  update(is_taken ? sums[3] : NAN, position.optimizer_steps + 1, learning_rate);
+  if (is_taken) steer_routers(tally);
+  if (low_precision) is_taken ? low_precision->end_step(collectives) : low_precision->forget_step();
   return result;
 }
 
@@ -236,7 +244,8 @@ StepResult Trainer::validate(const std::vector<Batch>& batches) {
   if (low_precision) low_precision->forget_step();
   executor.synchronize();
   collectives.sum_on_host(placement.world, tally.losses, "the validation loss");
-  return {.loss = tally.losses[0] / std::max(counts[0], 1.0), .labelled_tokens = counts[0]};
+  return {
+      .loss = tally.losses[0] / std::max(counts[0], 1.0), .labelled_tokens = counts[0], .overflow = overflow_of(tally)};
 }
 
 }  // namespace mbridge::train

@@ -18,6 +18,7 @@ struct StepResult {
   double grad_norm = 0;
   double tokens = 0, labelled_tokens = 0, operations = 0;
   bool is_finite = true;
+  double overflow = 0;  // if above 0, a rank's experts got this multiple of an even share, and the step is void
 
   // Over routers: the busiest expert's load against the mean, and the share of experts that got no token.
   double worst_load = 0, mean_worst_load = 0, idle_experts = 0;
@@ -34,7 +35,7 @@ class Trainer {
   // Takes the memory, and loads what the rank keeps.
   void start(graph::Transport* transport);
 
-  // Both take this rank's micro-batches. A step whose loss or gradient is not finite changes nothing.
+  // Both take this rank's micro-batches. A step whose loss or gradient is not finite, or that is void, changes nothing.
   StepResult step(const std::vector<graph::Batch>& batches, const Position& position, double learning_rate);
   StepResult validate(const std::vector<graph::Batch>& batches);
 
@@ -54,6 +55,7 @@ class Trainer {
 
  private:
   std::vector<double> count_tokens(const std::vector<graph::Batch>& batches);
+  double overflow_of(const graph::Tally& tally);
   void sum_squares(double& total);
   void update(double squares, int64_t step, double learning_rate);
   void summarise_loads(graph::Tally& tally, StepResult& result);

@@ -5,10 +5,10 @@
 #include <cstdlib>
 
 #include "core/backends/cpu/variants.hpp"
+#include "core/backends/open_backend.hpp"
 #include "core/backends/reference/reference.hpp"
 #include "core/backends/suite/suite.hpp"
 #include "core/backends/suite/trial.hpp"
-#include "core/backends/open_backend.hpp"
 #include "core/base/error.hpp"
 
 namespace {

@@ -36,6 +36,13 @@ static void describe(void* user, mb_call* call) {
   odd.views[MB_HF].origin[0] = fault_is("overlap") ? 0 : fault_is("outside") ? 2 : 1;
   odd.views[MB_MEGATRON].origin[0] = 2;
   if (!fault_is("gap")) host->add_piece(call, &odd);
+
+  if (!fault_is("unknown-op") && !fault_is("later-input")) return;
+  const int32_t input = fault_is("later-input") ? 5 : 0;
+  const mb_op first = {.struct_size = sizeof first, .name = input == 0 ? "toy.twist" : "layer", .place = "here"};
+  const mb_op last = {sizeof last, "predict", "there", 1, &input, 1, &even.views[MB_MEGATRON].tensor};
+  host->add_op(call, &first);
+  host->add_op(call, &last);
 }
 
 const mb_plugin* mb_plugin_entry(const mb_host* table) {

@@ -43,6 +43,7 @@ def test_the_example_plugin_adds_a_family_that_runs_in_megatron(mbridge, build, 
     monkeypatch.setenv("MBRIDGE_PLUGIN_PATH", f":{build}/test-plugins/example:")
     family_checks.round_trip(hf)
     assert family_checks.config_is_inferred(hf)["model_type"] == "arcee"
+    family_checks.runs_natively(hf)
     family_checks.runs_in_megatron_lm(hf)
 
 
@@ -90,3 +91,17 @@ def test_a_mapping_must_cover_every_element_once(mbridge, build, tmp_path, fault
         assert (
             torch.tensor([0.0, 2, 1, 3]).numpy().tobytes() in (tmp_path / "out/iter_0000001/__0_0.distcp").read_bytes()
         )
+
+
+@pytest.mark.parametrize(
+    ("fault", "naming"),
+    [("", "can only be converted"), ("unknown-op", "'toy.twist' at 'here'"), ("later-input", "an earlier op")],
+)
+def test_a_model_that_cannot_run_still_converts(mbridge, build, tmp_path, fault, naming):
+    (tmp_path / "config.json").write_text('{"model_type": "toy"}')
+    hf_files.write_tensors(tmp_path, {"table": torch.arange(4.0)})
+    faulty = os.environ | {"FAULT": fault, "MBRIDGE_PLUGIN_PATH": str(build / "test-plugins/faulty")}
+    mbridge.refuses("train", f"model.config={tmp_path}", "--dry-run", naming=naming, env=faulty)
+    pair = ["--hf-model", tmp_path, "--megatron-path", tmp_path / "out"]
+    mbridge("import", *pair, env=faulty)
+    assert "the logits are not compared" in mbridge("verify", *pair, env=faulty).stderr

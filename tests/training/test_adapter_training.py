@@ -107,10 +107,11 @@ def test_targets_by_pattern(hf_model, new_run):
         ({"peft.target_modules": "q_proj,qproj"}, ["'qproj'", "linear_qkv"]),
         ({"peft.target_modules": "q_proj,linear_qkv"}, "a part of it"),
         ({"peft.type": "dora", "peft.dropout": 0.1}, "peft.dropout=0"),
+        ({"peft.type": "dora", "checkpoint.save_safetensors": True}, "PEFT has no DoRA"),
     ],
 )
 def test_wrong_adapter_keys(hf_model, new_run, keys, naming):
-    new_run(hf_model(), {"peft.type": "lora"}).refuses(keys, naming=naming, status=2)
+    new_run(hf_model("gpt_oss"), {"peft.type": "lora"}).refuses(keys, naming=naming, status=2)
 
 
 @pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["embed_tokens"]}])

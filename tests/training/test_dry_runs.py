@@ -11,7 +11,7 @@ import synthetic
 
 def plan(mbridge, config, tmp_path, *words):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    return mbridge.json("train", f"model.config={tmp_path / 'config.json'}", "--dry-run", *words)
+    return mbridge.json("train", *words, f"model.config={tmp_path / 'config.json'}", "--dry-run")
 
 
 def count_parameters(config):
@@ -50,11 +50,20 @@ def test_what_each_sharding_keeps(mbridge, tmp_path, strategy, bytes_each):
 
 
 def test_a_suggested_layout_fits(mbridge, tmp_path):
-    config, words = synthetic.MOE | {"num_hidden_layers": 48}, ["train.global_batch_size=64", "--world-size", 16]
-    assert plan(mbridge, config, tmp_path, *words)["stages"][0]["bytes"] > 80e9
-    for each in plan(mbridge, config, tmp_path, *words, "--suggest", "80GB")["suggestions"]:
-        stages = plan(mbridge, config, tmp_path, *words, *each["overrides"])["stages"]
-        assert each["bytes"] <= max(stage["bytes"] for stage in stages) < 80e9
+    config, words = (
+        synthetic.MOE | {"num_hidden_layers": 48, "mlp_only_layers": [*range(8), 46, 47]},
+        ["--world-size", 16],
+    )
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(
+        "train: {global_batch_size: 64}\nmodel: {expert_model_parallel_size: 2, expert_tensor_parallel_size: 2}"
+    )
+    assert plan(mbridge, config, tmp_path, recipe, *words)["stages"][0]["bytes"] > 80e9
+    for each in plan(mbridge, config, tmp_path, recipe, *words, "--suggest", "80GB")["suggestions"]:
+        result = plan(mbridge, config, tmp_path, recipe, *words, *each["overrides"])
+        assert result["layout"] == each["layout"]
+        assert max(stage["bytes"] for stage in result["stages"]) == pytest.approx(each["bytes"], rel=0.02)
+        assert each["bytes"] < 72e9
     mbridge.refuses("train", f"model.config={tmp_path}", "--dry-run", *words, "--suggest", "8GB", naming="no layout")
 
 

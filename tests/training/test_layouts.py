@@ -10,7 +10,7 @@ import pytest
 import hf_files
 import mtp_models
 import training
-from mpi_jobs import run_on_two_hosts
+from mpi_jobs import LOOPBACK, finish, launch, run_on_two_hosts
 
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
 
@@ -115,7 +115,32 @@ def test_a_rank_whose_experts_get_no_token_goes_on(hf_model, new_run):
     run = new_run(hf).train({}, *flags)
     assert min(run.metrics("idle_experts")) >= 0.5
     assert_same_run(run, new_run(hf, name="alone").train())
-    new_run(hf, name="tight").refuses({"model.moe_arrival_factor": 1}, *flags, naming=["rank 0", "moe_arrival_factor"])
+
+
+def test_experts_without_room_end_the_run_with_a_save_that_goes_on_exactly(hf_model, new_run):
+    hf, flags = hf_model("deepseek_v3"), ["--nproc-per-node", 2, "--ep", 2, "--in-process"]
+    weights = hf_files.tensors(hf)
+    weights["model.layers.1.mlp.gate.e_score_correction_bias"][:8] = 10
+    hf_files.write_tensors(hf, weights)
+    rows = [*training.random_rows(4, longest=9), *[{"input_ids": list(range(40))}] * 4]
+    run = new_run(hf, rows=rows)
+    run.refuses(
+        {"model.moe_arrival_factor": 1}, *flags, naming=["after iteration 1", "2.0 times", "moe_arrival_factor"]
+    )
+    assert run.iterations() == [1]
+    hf_files.assert_same_bits(
+        run.resume({}, *flags).stored(), new_run(hf, {}, rows, "roomy").train({}, *flags).stored()
+    )
+
+
+@needs_mpi
+def test_ranks_that_see_other_weights_do_not_splice_them(mbridge, hf_model, new_run, tmp_path):
+    for seed, node in enumerate("ab"):
+        hf_model(name=f"{node}/model", seed=seed)
+    words = new_run("model").words()
+    second = [":", "-n", 1, "-wdir", tmp_path / "b", *mbridge.command(*words)]
+    process = launch(mbridge, 1, *words, *second, how=[*LOOPBACK, "-wdir", tmp_path / "a"])
+    assert "differ in the weights" in finish(process, status=1)[1]
 
 
 @needs_mpi

@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+import transformers
 
 import hf_files
 import models
@@ -229,3 +230,70 @@ def test_what_the_user_sees(mbridge, hf_model, new_run):
     shown = mbridge(*run.words({}, "--show-sample", 1)).stdout
     assert str(run.rows[1]["input_ids"][-1]) in shown
     assert json.loads(mbridge("inspect", run.folder, "--json").stdout)["iteration"] == 2
+
+
+def test_a_stored_head_that_differs_from_its_tied_embedding_is_never_dropped(mbridge, hf_model, new_run, tmp_path):
+    hf = hf_model()
+    hf_files.edit_config(hf, tie_word_embeddings=True)
+    models.write_tokenizer(hf)
+    new_run(hf).refuses(naming="lm_head.weight differs")
+    mbridge.refuses("generate", "--model", hf, "--prompt", "w1", naming="lm_head.weight differs")
+    shutil.copytree(hf, tmp_path / "headless")
+    hf_files.write_tensors(tmp_path / "headless", {k: v for k, v in hf_files.tensors(hf).items() if "lm_head" not in k})
+    mbridge.refuses("verify", "--hf-model", hf, "--megatron-path", tmp_path / "headless", naming="lm_head.weight")
+
+
+def test_an_adapter_stays_with_the_iteration_that_it_began_from(mbridge, hf_model, new_run, tmp_path):
+    base = new_run(hf_model(), {"optimizer.lr": 1e-5}, name="base").train()
+    adapter, unbroken = (new_run(base.folder, {"peft.type": "lora"}, name=name) for name in ("adapter", "unbroken"))
+    merged = hf_files.tensors(adapter.train().export("--merge-lora"))
+    unbroken.train({"train.train_iters": 3})
+    base.resume({"train.train_iters": 4})
+    hf_files.assert_same_bits(adapter.export("--merge-lora"), merged)
+    words = ["--hf-model", base.folder, "--lora-checkpoint", adapter.folder, "--output", tmp_path / "out"]
+    mbridge.refuses("merge-lora", *words, naming="iteration 2")
+    hf_files.assert_same_bits(adapter.resume({"train.train_iters": 3}).stored(), unbroken.stored())
+
+
+@pytest.mark.parametrize("keys", [{}, {"peft.type": "lora"}])
+def test_a_save_carries_the_tokenizer_and_template_that_it_was_trained_with(mbridge, hf_model, new_run, tmp_path, keys):
+    hf = hf_model()
+    models.write_tokenizer(hf)
+    models.write_tokenizer(tmp_path / "other", size=150)
+    (tmp_path / "template").write_text("{% for m in messages %}w7 {{ m.content }} </s>{% endfor %}")
+    run = new_run(hf, keys | {"dataset.tokenizer": tmp_path / "other", "dataset.chat_template": tmp_path / "template"})
+    exported = run.train().export(*(["--merge-lora"] if keys else []))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+    assert (len(tokenizer), tokenizer.chat_template) == (150, (tmp_path / "template").read_text())
+    model = ["--model", hf, "--adapter", run.folder] if keys else ["--model", run.folder]
+    assert mbridge.json("generate", *model, "--prompt", "w1 w180", "--max-new-tokens", 1)["prompt_ids"] == [10, 4, 0, 2]
+
+
+def test_resuming_keeps_the_rate_and_the_adapter_that_the_run_began_with(hf_model, new_run):
+    run = new_run(hf_model(), {"optimizer.lr": None}).train({"peft.type": "lora", "peft.dim": 4})
+    assert run.resume({"train.train_iters": 3}).metrics("lr") == [1e-4] * 3
+    other = {"checkpoint.load": run.folder, "peft.type": "lora", "peft.dim": 8}
+    run.refuses(other, naming="peft.dim is 8", status=2)
+    run.resume(other | {"peft.dim": 4, "train.train_iters": 4})
+
+
+def test_a_warm_up_shorter_than_a_step_wastes_none(hf_model, new_run):
+    run = new_run(hf_model(), {"scheduler.lr_warmup_fraction": 0.03, "train.train_iters": 1}).train()
+    assert run.metrics("lr") == [training.ADAM["lr"]]
+
+
+def test_a_run_that_diverges_at_its_end_fails_and_keeps_its_earlier_saves(hf_model, new_run):
+    rows = [*training.random_rows(4), *[{"input_ids": [4, 201, 9, 7]}] * 4]
+    keys = {"peft.type": "lora", "peft.target_modules": "linear_fc1", "checkpoint.save_interval": 1}
+    run = new_run(with_a_fatal_token(hf_model), keys, rows)
+    run.refuses({"checkpoint.most_recent_k": 1}, naming="last step was not finite")
+    assert run.iterations() == [1, 2]
+
+
+def test_other_metrics_are_set_aside_and_a_finished_run_is_not_claimed_elsewhere(hf_model, new_run, tmp_path):
+    run = new_run(hf_model())
+    run.folder.mkdir()
+    (run.folder / "metrics.jsonl").write_text("theirs")
+    run.train()
+    assert (run.folder / "metrics.1.jsonl").read_text() == "theirs"
+    run.refuses({"checkpoint.load": run.folder, "checkpoint.save": tmp_path / "other"}, naming="nothing to train")

@@ -6,6 +6,7 @@
 #include "core/base/text.hpp"
 #include "core/bridge/comparison.hpp"
 #include "core/bridge/megatron_names.hpp"
+#include "core/formats/run_folder.hpp"
 #include "core/io/hub/hub.hpp"
 
 namespace mbridge {
@@ -104,6 +105,14 @@ void require_own_base(const Adapter& adapter, const Model& base, const std::vect
       std::find(classes.begin(), classes.end(), named_class) == classes.end()) {
     refuse(adapter, fmt::format("it was trained on a {}, not a {}", named_class.get<std::string>(),
                                 base.architecture->hf_class));
+  }
+
+  const Json& began = member(adapter.checkpoint.provenance, "base");
+  if (base.checkpoint.iteration && member(began, "iteration").is_number() &&
+      began["iteration"] != *base.checkpoint.iteration) {
+    const Path named = began.value("name", "");
+    if (fs::exists(named) && lies_under(base.checkpoint.folder, is_iteration(named) ? named / ".." : named))
+      refuse(adapter, fmt::format("it belongs to iteration {} of that run", show(began["iteration"])));
   }
 
   const bool reads_weights = options.reads_base && base.parameters;

@@ -3,6 +3,7 @@
 #include "core/bridge/adapters/megatron_record.hpp"
 #include "core/bridge/adapters/peft_config.hpp"
 #include "core/bridge/megatron_names.hpp"
+#include "core/formats/run_folder.hpp"
 
 namespace mbridge {
 
@@ -22,7 +23,11 @@ Json summarise_adapter(const Checkpoint& adapter) {
 }
 
 std::optional<Path> recorded_base(const Checkpoint& adapter) {
-  const Path folder = read_adapter_record(adapter).value("base", "");
+  Path folder = read_adapter_record(adapter).value("base", "");
+  // A run that was the base may have gone on since.
+  const Json& iteration = member(member(adapter.provenance, "base"), "iteration");
+  if (iteration.is_number_integer() && std::filesystem::is_directory(folder) && !is_iteration(folder))
+    folder /= iteration_name(iteration);
   const bool unmistakable = folder.is_absolute() || member(adapter.provenance, kBaseSampleKey).is_array();
   std::error_code unreadable;
   return unmistakable && std::filesystem::is_directory(folder, unreadable) ? std::optional(folder) : std::nullopt;

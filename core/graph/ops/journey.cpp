@@ -3,8 +3,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/base/error.hpp"
-
 namespace mbridge::graph {
 namespace {
 
@@ -101,8 +99,9 @@ Journey::Journey(Pass& pass, const Routing& routing, int64_t wave) {
   const int64_t all_tokens = pass.runtime.bounds.padded(pass.runtime.bounds.tokens) / placement.tokens.size();
   const int64_t most_tokens = ceil_div(all_tokens, pass.runtime.waves);
   const int64_t fair_rows = most_tokens * top_k * parts;
-  const int64_t room = std::min<int64_t>(most_tokens * members * std::min(top_k, local),
-                                         std::llround(static_cast<double>(fair_rows) * pass.runtime.arrival_factor));
+  const int64_t most_rows = most_tokens * members * std::min(top_k, local);
+  const int64_t room =
+      std::min<int64_t>(most_rows, std::llround(static_cast<double>(fair_rows) * pass.runtime.arrival_factor));
 
   std::vector<int32_t> choices = admitted_choices(pass.executor, routing);
   for (int64_t i = 0; i < std::ssize(choices); ++i)
@@ -119,12 +118,16 @@ Journey::Journey(Pass& pass, const Routing& routing, int64_t wave) {
     incoming = swap_choices(pass, outgoing, top_k, *this);
     expert_rows = std::count_if(incoming.begin(), incoming.end(), [](int32_t expert) { return expert >= 0; });
   }
-  if (expert_rows > room) {
-    fail(
-        "the experts of rank {} were chosen {:.1f} times as often as their fair share, and have room for {}. Raise "
-        "model.moe_arrival_factor, or set model.moe_expert_capacity_factor, and resume.",
-        placement.world.own(), static_cast<double>(expert_rows) / static_cast<double>(fair_rows),
-        pass.runtime.arrival_factor);
+  // If a rank has no room, none sends anything. The step then runs to its end, and is void.
+  std::array<double, 1> demand{expert_rows > room ? static_cast<double>(expert_rows) / static_cast<double>(fair_rows)
+                                                  : 0};
+  if (room < most_rows) pass.runtime.collectives.max_on_host(placement.experts, demand, "whether experts have room");
+  if (demand[0] > 0) {
+    pass.task.tally->overflow = std::max(pass.task.tally->overflow, demand[0]);
+    sent = received = std::vector<int64_t>(members);
+    std::fill(places.begin(), places.end(), -1);
+    incoming.clear();
+    expert_rows = 0;
   }
   slots = pass.executor.upload(places, routing.experts.rows, destinations);
   experts = pass.executor.upload(incoming, total(received), top_k);

@@ -164,9 +164,9 @@ Value run_route(Pass& pass, const Node& node, Inputs inputs) {
   pass.executor.run(op);
 
   BalanceLoss balance;
-  if (pass.task.trains) {
+  if (pass.task.trains || pass.runtime.capacity_factor) {
     const Array all_choices = of_all_tokens(pass, routing->experts);
-    if (pass.is_first_time()) report_loads(pass, node, all_choices, logits.width);
+    if (pass.task.trains && pass.is_first_time()) report_loads(pass, node, all_choices, logits.width);
     if (pass.runtime.capacity_factor) limit_capacity(pass, *routing, all_choices);
     if (balances) balance = BalanceLoss(pass, op, all_choices);
   }
