@@ -10,6 +10,7 @@
 namespace mbridge {
 
 std::vector<Path> protected_paths(const Checkpoint& source) {
+  if (!source.stored || !std::filesystem::is_directory(source.folder)) return {};  // a config, or weights in memory
   std::vector<Path> paths{source.folder};
   for (uint32_t file = 0; file < source.stored->files().count(); ++file) {
     if (std::filesystem::is_symlink(source.stored->files().path(file)))

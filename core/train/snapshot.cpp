@@ -1,6 +1,7 @@
 #include "core/train/snapshot.hpp"
 
 #include "core/bridge/iteration_files.hpp"
+#include "core/train/pool_boxes.hpp"
 #include "core/train/precision.hpp"
 #include "core/train/resuming.hpp"
 
@@ -9,33 +10,6 @@ namespace {
 
 using graph::Pool;
 using graph::State;
-
-// The pieces of each tensor on one side of a mapping whose views are plain boxes.
-class Images {
- public:
-  Images(const Mapping& mapping, int side) : pieces_(mapping.tensors[side].size()), side_(side) {
-    for (const Piece& piece : mapping.pieces) pieces_[piece.views[side].tensor].push_back(&piece);
-  }
-
-  // Visits the boxes on the other side that hold the same elements.
-  void of(size_t tensor, const Box& box, const std::function<void(size_t tensor, const Box& box)>& visit) const {
-    for (const Piece* piece : pieces_[tensor]) {
-      const View &here = piece->views[side_], &there = piece->views[1 - side_];
-      if (!overlaps(here.bounds(piece->size), box)) continue;
-      const Box common = intersection(here.bounds(piece->size), box);
-      Box image = there.bounds(piece->size);
-      for (int k = 0; k < piece->size.rank(); ++k) {
-        image.offset[there.axis[k]] += common.offset[here.axis[k]] - here.origin[here.axis[k]];
-        image.size[there.axis[k]] = common.size[here.axis[k]];
-      }
-      visit(there.tensor, image);
-    }
-  }
-
- private:
-  std::vector<std::vector<const Piece*>> pieces_;
-  int side_;
-};
 
 template <class Bits>
 bool all_finite(const Tensor& vector, Bits exponent) {
@@ -47,7 +21,7 @@ bool all_finite(const Tensor& vector, Bits exponent) {
 
 Snapshot::Snapshot(Trainer& trainer) : trainer_(trainer), owned_(trainer.job.graph.parameters.size()) {
   const Job& job = trainer.job;
-  const Images in_whole(*trainer.weights.shards.mapping, graph::kShards);
+  const PoolBoxes boxes(trainer.weights.shards);
   size_t bytes = 0;
   for (const Pool& pool : trainer.weights.pools()) {
     std::map<State, Tensor>& parts = parts_.emplace_back();
@@ -57,15 +31,7 @@ Snapshot::Snapshot(Trainer& trainer) : trainer_(trainer), owned_(trainer.job.gra
       if (is_wanted && pool.states.contains(state))
         bytes += graph::bytes_of(parts[state] = trainer.weights.own_part(pool, state));
     }
-    const int64_t begin = pool.copies.index * pool.part();
-    for (const Pool::Member& each : pool.members) {
-      const int64_t first = std::max<int64_t>(begin - each.first, 0),
-                    last = std::min(begin + pool.part() - each.first, each.count);
-      if (first >= last) continue;
-      for_each_run(Box::whole(trainer.weights.shards[each.parameter].shape), first, last, [&](const Box& run) {
-        in_whole.of(each.parameter, run, [&](size_t parameter, const Box& box) { owned_[parameter].push_back(box); });
-      });
-    }
+    for (const PoolBox& held : boxes.of_own_part(pool)) owned_[held.parameter].push_back(held.box);
   }
   if (is_copy()) {
     copy_ = trainer.executor.backend().allocate(bytes, Memory::pinned);
@@ -114,7 +80,7 @@ std::shared_ptr<const Source> Snapshot::whole_parameters(State state) const {
         source->add_by_runs(
             info, [high = held->second, low = parts.at(state), shift](int64_t first, int64_t count, float* out) {
               for (int64_t at = first + shift; at < first + shift + count; ++at)
-                *out++ = float_from_bits((uint32_t{high.at<uint16_t>()[at]} << 16) + low.at<int16_t>()[at]);
+                *out++ = master_of(high.at<uint16_t>()[at], low.at<int16_t>()[at]);
             });
       } else {
         source->add(info, [part = held->second, shift, strides = dense_strides(info.shape)](const Box& box,
@@ -136,14 +102,14 @@ void Snapshot::add_model() {
     keys->set_dtype(key, key_dtype(DType::f32, job.dtype, model_keys_.flags[key]));
     keys_.add(keys->tensor(key).name, keys, key);
   }
-  const Images in_keys(*model_keys_.mapping, kParameters);
+  const BoxImages in_keys(*model_keys_.mapping, kParameters);
   for (size_t i = 0; i < owned_.size(); ++i) {
     for (const Box& box : owned_[i]) {
       // A rank that loads reads the whole of each chunk that it overlaps, so experts are stored apart.
-      for_each_tile(box, element_count(box.size) / (job.graph.parameters[i].has_experts ? box.size[0] : 1),
-                    [&](const Box& tile) {
-                      in_keys.of(i, tile, [&](size_t key, const Box& chunk) { chunks_.push_back({key, chunk}); });
-                    });
+      for_each_tile(
+          box, element_count(box.size) / (job.graph.parameters[i].has_experts ? box.size[0] : 1), [&](const Box& tile) {
+            in_keys.of(i, tile, [&](const BoxImages::Image& chunk) { chunks_.push_back({chunk.tensor, chunk.box}); });
+          });
     }
   }
 }

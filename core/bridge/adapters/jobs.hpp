@@ -25,6 +25,10 @@ struct AdapterIteration {
 };
 AdapterIteration plan_trained_adapter(const Model& base, const std::shared_ptr<const Adapter>& adapter);
 
+// The keys of an adapter for layers that exist already, and whose alpha is given. Another scale goes into the factors.
+std::shared_ptr<const Source> live_adapter_keys(const Model& base, const std::shared_ptr<const Adapter>& adapter,
+                                                AdapterLayout layout, const ParallelSizes& sizes, double alpha);
+
 // What is not chosen is as it was imported, or else as vLLM and the current PEFT want it.
 struct PeftChoices {
   std::optional<bool> fused_experts;

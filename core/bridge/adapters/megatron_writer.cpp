@@ -21,7 +21,7 @@ using Axes = Factor::Axes;
 class MegatronWriter {
  public:
   MegatronWriter(const Model& base, const std::shared_ptr<const Adapter>& adapter, AdapterLayout layout,
-                 const ParallelSizes& sizes, bool is_trained = false)
+                 const ParallelSizes& sizes, bool is_trained = false, std::optional<double> alpha = std::nullopt)
       : base_(base),
         adapter_(*adapter),
         description_(adapter->base.description),
@@ -36,6 +36,7 @@ class MegatronWriter {
     if (!swift()) rank_ = static_cast<int64_t>(round_up(rank_, std::lcm(sizes.tensor, sizes.expert_tensor)));
     alpha_ = usual_scale(adapter_) * static_cast<double>(rank_);
     if (swift() || std::abs(alpha_ - std::round(alpha_)) < 1e-9) alpha_ = std::max(std::round(alpha_), 1.0);
+    alpha_ = alpha.value_or(alpha_);
     tensors_ = std::make_shared<AssembledSource>(adapter, scale());
   }
 
@@ -285,6 +286,11 @@ class MegatronWriter {
 Output plan_adapter_import(const Model& base, const std::shared_ptr<const Adapter>& adapter, AdapterLayout layout,
                            const ParallelSizes& sizes, const ConversionOptions& options) {
   return MegatronWriter(base, adapter, layout, sizes).plan(options);
+}
+
+std::shared_ptr<const Source> live_adapter_keys(const Model& base, const std::shared_ptr<const Adapter>& adapter,
+                                                AdapterLayout layout, const ParallelSizes& sizes, double alpha) {
+  return MegatronWriter(base, adapter, layout, sizes, /*is_trained=*/false, alpha).iteration({}).tensors;
 }
 
 AdapterIteration plan_trained_adapter(const Model& base, const std::shared_ptr<const Adapter>& adapter) {

@@ -69,7 +69,12 @@ void EncodedSource::confirm_reads() const {
 std::string EncodedSource::origin(size_t tensor) const {
   const auto [role, index] = parts_[tensor];
   if (role == Role::extra) return original_->origin(index);
-  return values_->origin(role == Role::plain ? index : encoder_.target(index).tensor);
+  return values_->origin(value_of(tensor));
+}
+
+size_t EncodedSource::value_of(size_t tensor) const {
+  const auto [role, index] = parts_[tensor];
+  return role == Role::plain ? index : encoder_.target(index).tensor;
 }
 
 // The format is in the config, which is part of a job's fingerprint. The dtypes that were encoded are not.

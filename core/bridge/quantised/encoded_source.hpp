@@ -19,6 +19,12 @@ class EncodedSource final : public Source {
 
   const ErrorReport& errors() const { return encoder_.errors(); }
 
+  // The tensor of the values that one is made from. It must not be an extra.
+  size_t value_of(size_t tensor) const;
+
+  // From now on a read needs no other tensor of the values, unless the format has an outer scale.
+  void read_no_weight_ahead() const { encoder_.read_no_weight_ahead(); }
+
   void read(size_t tensor, const Box& box, const Strided& out) const override;
   void confirm_reads() const override;
   std::string origin(size_t tensor) const override;

@@ -18,6 +18,8 @@ class Encoder {
   void read_scales(size_t target, const Box& box, const Strided& out);
   void read_outer(size_t target, const Box& box, const Strided& out);
 
+  void read_no_weight_ahead() { surveyor_.make_no_batches(); }
+
   const Target& target(size_t index) const { return targets_[index]; }
   const ErrorReport& errors() const { return errors_; }
 

@@ -108,7 +108,7 @@ std::shared_ptr<const Surveyor::Batch> Surveyor::run(size_t target) {
   if (batch_starts_.empty()) {
     int64_t filled = kBatchElements;
     for (size_t i = 0; i < targets_.size(); filled += element_count(targets_[i++].packing.shape)) {
-      if (filled < kBatchElements) continue;
+      if (batches_ && filled < kBatchElements) continue;
       batch_starts_.push_back(i);
       filled = 0;
     }

@@ -44,6 +44,7 @@ class Surveyor {
   Surveyor(const std::deque<Target>& targets, int threads) : targets_(targets), threads_(threads) {}
 
   std::shared_ptr<const Measurement> survey(size_t target);
+  void make_no_batches() { batches_ = false; }  // before the first survey
 
  private:
   struct Batch {
@@ -57,6 +58,7 @@ class Surveyor {
 
   const std::deque<Target>& targets_;
   int threads_;
+  bool batches_ = true;
   std::mutex running_;
   std::vector<size_t> batch_starts_;  // and the end
   std::mutex finding_;
