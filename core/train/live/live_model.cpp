@@ -59,6 +59,19 @@ std::map<std::string, Dims> gather_shapes(const std::vector<Shard>& shards, cons
   return shapes;
 }
 
+// A stage may have no adapted layer.
+AdapterSettings common_settings(AdapterSettings own, const Ranks& ranks) {
+  std::set<std::string> stated;
+  for (std::string& text : ranks.gather(own.alpha ? Json{*own.alpha, own.dropout}.dump() : "")) {
+    if (!text.empty()) stated.insert(std::move(text));
+  }
+  if (stated.size() != 1) fail("the live adapter needs one alpha and dropout, and its ranks state {}", stated.size());
+  const Json values = Json::parse(*stated.begin());
+  if (!values[0].is_number() || values[0] <= 0)
+    fail("the live adapter has alpha {}, which is not above 0", show(values[0]));
+  return {values[0].get<double>(), values[1].get<double>(), own.sizes};
+}
+
 bool is_of_adapter(const std::string& key) {
   const std::array<std::string_view, 4> marks{".adapter.", ".lora_A.", ".lora_B.", kSwiftSavedModule};
   return std::any_of(marks.begin(), marks.end(), [&](auto mark) { return key.find(mark) != std::string::npos; });
@@ -124,7 +137,7 @@ void load_holdings(const Holdings& holdings, const Source& source, const std::st
 
 LiveModel::LiveModel(Model described, std::vector<Shard> shards, Naming naming, const Ranks& ranks,
                      const AdapterSettings& adapter)
-    : described_(std::move(described)), adapter_settings_(adapter) {
+    : described_(std::move(described)) {
   const Description& description = described_.description;
   ranks.together(
       fmt::format("a {} model of {} parameters", described_.architecture->model_type, description.parameters().size()),
@@ -170,7 +183,7 @@ LiveModel::LiveModel(Model described, std::vector<Shard> shards, Naming naming, 
   // Their axes of layers and experts come first.
   for (const TensorInfo& factor : of_adapter.tensors()) factors.push_back({factor, factor.shape.rank() > 2});
   if (factors.empty()) return;
-  if (!adapter.alpha || !(*adapter.alpha > 0)) fail("the live adapter needs an alpha above 0");
+  adapter_settings_ = common_settings(adapter, ranks);
   factors_ = std::make_shared<Holdings>(std::move(factors), std::move(own_factors), ranks);
 }
 
@@ -190,12 +203,12 @@ void LiveModel::load(const Model& checkpoint, int threads) const {
   });
 }
 
-void LiveModel::load_adapter(Checkpoint checkpoint, int threads) const {
-  if (!factors_) fail("the live model has no adapter to load {} into. Add its layers first.", checkpoint.name);
+void LiveModel::load_adapter(const Location& location, int threads) const {
+  if (!factors_) fail("the live model has no adapter to load {} into. Add its layers first.", location.name);
   factors_->ranks().together("loading an adapter", [&] {
     Listing held;
     for (const HeldTensor& tensor : factors_->tensors()) held.add_tensor(tensor);
-    const auto adapter = open_adapter(std::move(checkpoint), described_, {.threads = copying_threads(threads)});
+    const auto adapter = open_adapter(open_checkpoint(location), described_, {.threads = copying_threads(threads)});
     const auto keys = live_adapter_keys(described_, adapter, layout_of(held).value(), adapter_settings_.sizes,
                                         adapter_settings_.alpha.value());
     load_holdings(*factors_, *keys, adapter->checkpoint.name, threads);

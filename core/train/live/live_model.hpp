@@ -45,7 +45,7 @@ class LiveModel {
   void load(const Model& checkpoint, int threads = 0) const;
 
   // Into the model's own adapter, which must have the same targets and ranks. Another scale goes into the factors.
-  void load_adapter(Checkpoint checkpoint, int threads = 0) const;
+  void load_adapter(const Location& location, int threads = 0) const;
 
   // Each tensor has the dtype that its shards have.
   std::unique_ptr<WeightStream> stream(const StreamOptions& options) const;

@@ -39,6 +39,7 @@ StreamPlan::StreamPlan(StreamParts given, const StreamOptions& options) : parts(
   conversion.output.threads = copying_threads(options.threads);
   if (options.content == Content::adapter) {
     if (!parts.adapter) fail("{} has no adapter to send or save", parts.model.checkpoint.name);
+    if (!options.base_name.empty()) conversion.recorded["hf_model"] = options.base_name;
     output = plan_adapter_export(parts.adapter, options.peft, conversion);
   } else {
     plan_model(options);

@@ -8,6 +8,7 @@
 #include "core/train/live/bucket_files.hpp"
 #include "core/train/live/bucket_pool.hpp"
 #include "core/train/live/gatherer.hpp"
+#include "core/train/live/placing.hpp"
 #include "core/train/live/stream_plan.hpp"
 
 namespace mbridge::live {
@@ -173,7 +174,7 @@ std::shared_ptr<const Bucket> WeightStream::next() {
   return std::exchange(state.ready, nullptr);
 }
 
-void WeightStream::write(const OutputOptions& output) {
+void WeightStream::write(const OutputOptions& output, const Placing& placing) {
   State& state = *state_;
   if (state.has_started) throw UsageError("a stream that has begun cannot be written");
   if (state.options.device != nullptr && !state.options.device->is_host())
@@ -186,9 +187,9 @@ void WeightStream::write(const OutputOptions& output) {
 
   std::exception_ptr problem;
   try {
-    Team alone;
-    if (leads() && state.plan.gathers) write_output(with_files_of_stream(state.plan.output, *this), output, alone);
-    if (leads() && !state.plan.gathers) write_output(state.plan.output, output, alone);
+    if (leads() && state.plan.gathers) place(with_files_of_stream(state.plan.output, *this), output, placing);
+    if (leads() && !state.plan.gathers)
+      place(std::exchange(state.plan.output, {.source = state.plan.output.source}), output, placing);
     while (state.plan.gathers && next()) continue;
   } catch (const std::exception&) {
     problem = std::current_exception();

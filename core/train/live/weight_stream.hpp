@@ -21,6 +21,7 @@ struct StreamOptions {
   std::optional<DType> dtype;  // otherwise each tensor keeps its own
   std::string quantise;        // a format of `export --quantize`, such as "fp8"
   PeftChoices peft;
+  std::string base_name;                     // for PEFT's config, if not the name of the model's checkpoint
   uint64_t max_shard_bytes = 5'000'000'000;  // of the files, if the stream is written
 
   Backend* device = nullptr;        // buckets lie in its memory, and otherwise in the host's. It must outlive them.
@@ -40,6 +41,14 @@ struct BucketPlan {
 struct Bucket {
   size_t index;     // among the stream's buckets
   std::byte* data;  // null on a rank that does not receive
+};
+
+// How write() treats a folder.
+struct Placing {
+  // Its other files stay, and its weights are replaced once the new ones are complete. A kill at that moment leaves it
+  // without loadable weights, and never with a mixture.
+  bool joins_folder = false;
+  bool weights_only = false;  // with their index, or PEFT's config
 };
 
 class Gatherer;
@@ -81,7 +90,7 @@ class WeightStream {
 
   // Drains a new stream into a safetensors or PEFT folder, which appears whole or not at all. Every rank calls it, and
   // rank 0 writes. It returns, or throws, on all of them once that is over. The buckets must be in host memory.
-  void write(const OutputOptions& output);
+  void write(const OutputOptions& output, const Placing& placing = {});
 
  private:
   struct State;

@@ -11,10 +11,10 @@ from ._core import version as _version
 __version__ = _version()
 
 # Each name's module is imported when the name is first used. Type checkers read the same list below.
-_MODULES: dict[str, str] = {}
+_MODULES: dict[str, str] = {"AutoBridge": "auto_bridge"}
 
 if TYPE_CHECKING:
-    pass
+    from .auto_bridge import AutoBridge as AutoBridge
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,0 +1,205 @@
+"""Finds the shards of a live PyTorch Megatron-Core model. Megatron itself says where each belongs."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _core, _distributed
+
+Shard = tuple[str, Sequence[int], Sequence[int], Any, bool]
+
+# Settings that change what the rows of a weight mean, and not its shape.
+ROW_ORDER = (
+    "num_attention_heads",
+    "num_query_groups",
+    "layernorm_zero_centered_gamma",
+    "moe_mlp_glu_interleave_size",
+    "moe_shared_expert_glu_interleave_size",
+)
+PEFT_PART = re.compile(r"\.(lora_A|lora_B|lora_embedding_A|lora_embedding_B|modules_to_save)\.([^.]+)")
+FIRST_TAG, TAGS = 0x6D630000, 1 << 16
+
+_calls = itertools.count()
+
+
+class OwnChannel:
+    """Has a tag of its own, so that several streams can be open at once."""
+
+    def __init__(self) -> None:
+        self.group = host_group(dist.group.WORLD)
+        self.tag = FIRST_TAG + next(_calls) % TAGS
+
+    def start_on_host(
+        self, sends: _distributed.Messages, receives: _distributed.Messages, purpose: str
+    ) -> _distributed.Transfer:
+        works = _distributed.post(self.group, self.tag, sends, receives)
+        return _distributed.Transfer(works, purpose, torch.device("cpu"))
+
+
+@functools.lru_cache(maxsize=1)
+def host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    return _distributed.Exchange(world, torch.device("cpu")).host_group
+
+
+def join_world() -> _core.Ranks:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return _core.Ranks()
+    return _core.Ranks(OwnChannel(), dist.get_rank(), dist.get_world_size(), None)
+
+
+def unwrapped(chunk: Any) -> Any:
+    """Takes off DDP, Float16Module and PEFT's model."""
+    while hasattr(type(chunk), "get_base_model") or isinstance(getattr(chunk, "module", None), torch.nn.Module):
+        chunk = chunk.get_base_model() if hasattr(type(chunk), "get_base_model") else chunk.module
+    if not hasattr(chunk, "sharded_state_dict"):
+        raise _core.UsageError(f"a {type(chunk).__name__} is neither a Megatron-Core model nor one of mbridge's")
+    return chunk
+
+
+def leaves(built: Any) -> Iterator[Any]:
+    if isinstance(built, dict | list):
+        for each in built.values() if isinstance(built, dict) else built:
+            yield from leaves(each)
+    elif hasattr(built, "global_offset") and isinstance(built.data, torch.Tensor):
+        yield built
+
+
+def data_of(built: Any) -> Any:
+    if isinstance(built, dict):
+        return {key: data_of(each) for key, each in built.items()}
+    return [data_of(each) for each in built] if isinstance(built, list) else built.data
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def require_plain(name: str, tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise _core.UsageError(f"{name} is a {type(tensor).__name__}. FP8 parameters and FSDP are not supported.")
+    if tensor.numel() and not memory_of(tensor):
+        raise _core.UsageError(f"{name} has no memory: it is offloaded, or on the meta device")
+
+
+class MegatronModel:
+    """This rank's chunks, for one call: a trainer may move its weights between calls."""
+
+    def __init__(self, chunks: Sequence[Any], content: _core.Content, adapter_name: str) -> None:
+        self.chunks = [unwrapped(chunk) for chunk in chunks]
+        self.config = self.chunks[0].config
+        self.adapter_name = adapter_name
+        self.has_mtp = bool(getattr(self.config, "mtp_num_layers", None))
+        self.adapter = None if content == _core.Content.model else self.adapter_settings(content)
+        self.shards: list[Shard] = []
+        self.entries: list[tuple[Any, str, Any, Any]] = []
+        for chunk in self.chunks:
+            self.add_chunk(chunk)
+        self.device = next((shard[3].device for shard in self.shards if shard[3].is_cuda), torch.device("cpu"))
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def adapter_settings(self, content: _core.Content) -> tuple[float, float] | None:
+        """Alpha and dropout, which no tensor holds."""
+        found: set[tuple[float, float]] = set()
+        merged: set[bool] = set()
+        for chunk in self.chunks:
+            for name, module in chunk.named_modules():
+                own = vars(module)
+                if "alpha" in own and "dim" in own and hasattr(module, "linear_in"):
+                    if not isinstance(getattr(module, "activation", None), torch.nn.Identity | None):
+                        raise _core.UsageError(f"{name} has an activation between its factors, so it is no LoRA")
+                    found.add((float(module.alpha), float(getattr(getattr(module, "dropout", None), "p", 0))))
+                elif isinstance(own.get("scaling"), dict) and self.adapter_name in module.scaling:
+                    alpha = module.scaling[self.adapter_name] * module.r[self.adapter_name]
+                    found.add((round(alpha, 10), float(getattr(module.lora_dropout[self.adapter_name], "p", 0))))
+                    merged.add(self.adapter_name in module.merged_adapters)
+                elif isinstance(own.get("scaling"), dict) and module.scaling:
+                    raise _core.UsageError(f"{name} has the adapters {list(module.scaling)}, not {self.adapter_name!r}")
+        if content == _core.Content.merged and True in merged:
+            if False in merged:
+                raise _core.UsageError("only some layers have their adapter merged into their weights")
+            return None
+        if len(found) > 1:
+            raise _core.UsageError(f"the adapter's layers differ in their alpha or dropout: {sorted(found)}")
+        return found.pop() if found else None
+
+    def stored_key(self, key: str, saved_modules: set[str]) -> str | None:
+        """The key as a checkpoint of the model or its adapter has it, or None for what this call leaves alone."""
+        key = key.replace(".base_layer.", ".")
+        if ".adapter." in key:
+            return key if self.adapter else None
+        if ".original_module." in key:
+            is_replaced = not self.adapter and key.partition(".original_module.")[0] in saved_modules
+            return None if is_replaced else key.replace(".original_module.", ".")
+        part = PEFT_PART.search(key)
+        if part is None:
+            return key
+        if part[2] != self.adapter_name or not (self.adapter or part[1] == "modules_to_save"):
+            return None
+        return key.replace(part[0], f".{part[1]}.default" if self.adapter else "")
+
+    def add_chunk(self, chunk: Any) -> None:
+        state = {name: entry for name, entry in chunk.sharded_state_dict().items() if "_extra_state" not in name}
+        saved = f".modules_to_save.{self.adapter_name}."
+        saved_modules = {entry.key.partition(saved)[0] for name, entry in state.items() if saved in name}
+        for name, entry in state.items():
+            if not isinstance(getattr(entry, "data", None), torch.Tensor):
+                continue
+            require_plain(name, entry.data)
+            built = entry.build() if hasattr(entry, "build_fn") else entry
+            before = len(self.shards)
+            for piece in leaves(built):
+                if key := self.stored_key(piece.key, saved_modules):
+                    is_replica = any(piece.replica_id) if isinstance(piece.replica_id, tuple) else piece.replica_id != 0
+                    self.shards.append((key, piece.global_shape, piece.global_offset, piece.data.detach(), is_replica))
+            if len(self.shards) > before:
+                self.entries.append((chunk, name, entry, built))
+
+    def require_row_order(self, described: _core.Described) -> None:
+        settings = json.loads(described.settings_json)
+        for key in ROW_ORDER:
+            ours, theirs = settings.get(key), getattr(self.config, key, None)
+            is_unused = key == "num_query_groups" and getattr(self.config, "multi_latent_attention", False)
+            if (ours or None) != (theirs or None) and not is_unused:
+                raise _core.UsageError(f"the live model has {key}={theirs}, but the config implies {ours}")
+
+    def live(self, described: _core.Described, ranks: _core.Ranks) -> _core.LiveModel:
+        alpha, dropout = self.adapter or (None, 0.0)
+        return _core.LiveModel(
+            described,
+            self.shards,
+            ranks,
+            _core.Naming.keys,
+            alpha=alpha,
+            dropout=dropout,
+            tensor_ranks=self.config.tensor_model_parallel_size,
+            expert_tensor_ranks=self.config.expert_tensor_parallel_size or self.config.tensor_model_parallel_size,
+        )
+
+    def require_loadable(self) -> None:
+        for _, name, entry, built in self.entries:
+            if built is not entry and sum(piece.data.numel() for piece in leaves(built)) > entry.data.numel():
+                raise _core.UsageError(f"{name} is shared by several experts, so each cannot be given its own values")
+
+    @torch.no_grad()
+    def take_copies(self) -> None:
+        """After a load: some modules offer a copy of a weight, not its memory."""
+        for chunk in self.chunks:
+            own = {memory_of(tensor) for tensor in itertools.chain(chunk.parameters(), chunk.buffers())}
+            copies = {
+                name: entry.data if built is entry else entry.merge_fn(data_of(built))
+                for owner, name, entry, built in self.entries
+                if owner is chunk and any(memory_of(piece.data) not in own for piece in leaves(built))
+            }
+            if copies and (refused := chunk.load_state_dict(copies, strict=False).unexpected_keys):
+                raise _core.Error(f"the model did not take the values of {refused}")
+        self.synchronize()

@@ -1,0 +1,58 @@
+"""Hands the buckets of a stream to Python, one tensor at a time."""
+
+import atexit
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from . import _core
+
+if TYPE_CHECKING:
+    import torch
+
+
+class HFWeightTuple(NamedTuple):
+    param_name: str
+    weight: "torch.Tensor"
+
+
+class ConversionTask(NamedTuple):
+    """One tensor that an export will give."""
+
+    param_name: str
+    shape: tuple[int, ...]
+    dtype: "torch.dtype"
+
+
+_open: "weakref.WeakSet[_core.WeightStream]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    # A stream's thread cannot get the GIL once the interpreter is ending.
+    for stream in list(_open):
+        stream.close()
+
+
+def tasks_of(stream: _core.WeightStream) -> list[ConversionTask]:
+    import torch
+
+    try:
+        return [ConversionTask(name, tuple(shape), getattr(torch, dtype)) for name, shape, dtype in stream.tensors()]
+    finally:
+        stream.close()
+
+
+def tensors_of(start: Callable[[], _core.WeightStream], device: "torch.device | str | int | None") -> Iterator[HFWeightTuple]:
+    """On a GPU each tensor is PyTorch's own, whose allocator knows when the caller's kernels are done with it."""
+    stream = start()
+    _open.add(stream)
+    try:
+        while bucket := stream.next_bucket():
+            bucket.reverse()
+            while bucket:
+                name, weight = bucket.pop()
+                yield HFWeightTuple(name, weight if device is None or weight is None else weight.to(device))
+                del weight
+    finally:
+        stream.close()
