@@ -1,6 +1,5 @@
 """Finds the shards of a live PyTorch Megatron-Core model. Megatron itself says where each belongs."""
 
-import functools
 import itertools
 import json
 import re
@@ -8,11 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from . import _core, _distributed
-
-Shard = tuple[str, Sequence[int], Sequence[int], Any, bool]
+from . import _core
+from ._weights import Shard
 
 # Settings that change what the rows of a weight mean, and not its shape.
 ROW_ORDER = (
@@ -23,34 +20,6 @@ ROW_ORDER = (
     "moe_shared_expert_glu_interleave_size",
 )
 PEFT_PART = re.compile(r"\.(lora_A|lora_B|lora_embedding_A|lora_embedding_B|modules_to_save)\.([^.]+)")
-FIRST_TAG, TAGS = 0x6D630000, 1 << 16
-
-_calls = itertools.count()
-
-
-class OwnChannel:
-    """Has a tag of its own, so that several streams can be open at once."""
-
-    def __init__(self) -> None:
-        self.group = host_group(dist.group.WORLD)
-        self.tag = FIRST_TAG + next(_calls) % TAGS
-
-    def start_on_host(
-        self, sends: _distributed.Messages, receives: _distributed.Messages, purpose: str
-    ) -> _distributed.Transfer:
-        works = _distributed.post(self.group, self.tag, sends, receives)
-        return _distributed.Transfer(works, purpose, torch.device("cpu"))
-
-
-@functools.lru_cache(maxsize=1)
-def host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return _distributed.Exchange(world, torch.device("cpu")).host_group
-
-
-def join_world() -> _core.Ranks:
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return _core.Ranks()
-    return _core.Ranks(OwnChannel(), dist.get_rank(), dist.get_world_size(), None)
 
 
 def unwrapped(chunk: Any) -> Any:
@@ -90,7 +59,7 @@ def require_plain(name: str, tensor: torch.Tensor) -> None:
 class MegatronModel:
     """This rank's chunks, for one call: a trainer may move its weights between calls."""
 
-    def __init__(self, chunks: Sequence[Any], content: _core.Content, adapter_name: str) -> None:
+    def __init__(self, chunks: Sequence[Any], content: _core.Content, adapter_name: str, writes: bool) -> None:
         self.chunks = [unwrapped(chunk) for chunk in chunks]
         self.config = self.chunks[0].config
         self.adapter_name = adapter_name
@@ -100,6 +69,8 @@ class MegatronModel:
         self.entries: list[tuple[Any, str, Any, Any]] = []
         for chunk in self.chunks:
             self.add_chunk(chunk)
+        if writes:
+            self.require_loadable()
         self.device = next((shard[3].device for shard in self.shards if shard[3].is_cuda), torch.device("cpu"))
         self.synchronize()
 

@@ -2,13 +2,17 @@
 
 import atexit
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
 
 if TYPE_CHECKING:
     import torch
+
+
+# The name and shape of a whole tensor, where a box of it starts, the box's memory, and whether that is a replica.
+Shard = tuple[str, Sequence[int], Sequence[int], Any, bool]
 
 
 class HFWeightTuple(NamedTuple):
@@ -43,7 +47,9 @@ def tasks_of(stream: _core.WeightStream) -> list[ConversionTask]:
         stream.close()
 
 
-def tensors_of(start: Callable[[], _core.WeightStream], device: "torch.device | str | int | None") -> Iterator[HFWeightTuple]:
+def tensors_of(
+    start: Callable[[], _core.WeightStream], device: "torch.device | str | int | None"
+) -> Iterator[HFWeightTuple]:
     """On a GPU each tensor is PyTorch's own, whose allocator knows when the caller's kernels are done with it."""
     stream = start()
     _open.add(stream)

@@ -6,16 +6,15 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from . import _core
 from ._core import Content, UsageError
-from ._weights import ConversionTask, HFWeightTuple, tasks_of, tensors_of
+from ._weights import ConversionTask, HFWeightTuple, Shard, tasks_of, tensors_of
 
 if TYPE_CHECKING:
     import torch
 
-    from ._megatron_core import MegatronModel
     from .provider import Provider
 
 PEFT_PREFIX = "base_model.model."
@@ -26,9 +25,8 @@ UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 1 << 10, "MIB": 1 
 class NativeModel(Protocol):
     """What a model that runs on our own kernels gives the bridge."""
 
-    def weight_stream(self, options: _core.StreamOptions) -> _core.WeightStream: ...
-
-    def load_checkpoint(self, checkpoint: _core.Pretrained) -> None: ...
+    def live_shards(self, writes: bool) -> contextlib.AbstractContextManager[list[Shard]]:
+        """This rank's boxes of Megatron's parameters. With `writes`, they hold new weights when the context ends."""
 
 
 def refuse(**arguments: object) -> None:
@@ -56,6 +54,8 @@ def chunks_of(model: Any) -> Sequence[Any]:
 
 def native_of(model: Any) -> NativeModel | None:
     chunk = chunks_of(model)[0]
+    while not isinstance(chunk, NativeModel) and hasattr(chunk, "module"):
+        chunk = chunk.module
     return chunk if isinstance(chunk, NativeModel) else None
 
 
@@ -92,7 +92,7 @@ class AutoBridge:
         device_map: object = None,
         drop_mtp: bool = False,
         **others: object,
-    ) -> Self:
+    ) -> "AutoBridge":
         """Reads no weights. A model's own code is never run, and no model is built, so two arguments change nothing."""
         refuse(**dict.fromkeys(others, True))
         return cls(_core.Pretrained(os.fspath(path), revision or ""), dtype_name(dtype or torch_dtype), drop_mtp)
@@ -235,12 +235,11 @@ class AutoBridge:
         adapter_name: str = "default",
         converter: object = None,
     ) -> None:
-        refuse(converter=converter, **{"peft_format for a native model": peft_format and native_of(mg_models)})
+        refuse(converter=converter)
         if not peft_format:
             return self._load(mg_models, hf_model_dir, adapter_name)
-        model, live, _ = self._live(mg_models, Content.adapter, adapter_name, loads=True)
-        live.load_adapter(os.fspath(hf_model_dir))
-        return model.take_copies()
+        with self._live(mg_models, Content.adapter, adapter_name, writes=True) as (live, _):
+            return live.load_adapter(os.fspath(hf_model_dir))
 
     def export_weights(
         self,
@@ -279,49 +278,49 @@ class AutoBridge:
         self, model: Any, options: _core.StreamOptions, adapter_name: str = "default"
     ) -> _core.WeightStream:
         """What all exports and saves, and a sync to a server, are made of."""
-        if native := native_of(model):
-            return native.weight_stream(options)
-        return self._live(model, options.content, adapter_name, loads=False)[1].stream(options)
+        with self._live(model, options.content, adapter_name, writes=False) as (live, _):
+            return live.stream(options)
 
-    def _of(self, hf_path: str | Path | None) -> Self:
-        return self if hf_path is None else type(self)(_core.Pretrained(os.fspath(hf_path)), self.dtype, self.drop_mtp)
+    def _of(self, hf_path: str | Path | None) -> "AutoBridge":
+        return self if hf_path is None else AutoBridge(_core.Pretrained(os.fspath(hf_path)), self.dtype, self.drop_mtp)
 
-    def _load(self, chunks: Any, hf_path: str | Path | None, adapter_name: str) -> None:
-        if native := native_of(chunks):
-            return native.load_checkpoint(self._of(hf_path).pretrained)
-        model, live, checkpoint = self._live(chunks, Content.model, adapter_name, loads=True, hf_path=hf_path)
-        live.load(checkpoint)
-        return model.take_copies()
+    def _load(self, model: Any, hf_path: str | Path | None, adapter_name: str) -> None:
+        with self._live(model, Content.model, adapter_name, writes=True, hf_path=hf_path) as (live, checkpoint):
+            live.load(checkpoint)
 
+    @contextlib.contextmanager
     def _live(
-        self, chunks: Any, content: Content, adapter_name: str, loads: bool, hf_path: str | Path | None = None
-    ) -> "tuple[MegatronModel, _core.LiveModel, _core.Described]":
-        from ._megatron_core import MegatronModel, join_world
+        self, model: Any, content: Content, adapter_name: str, writes: bool, hf_path: str | Path | None = None
+    ) -> Iterator[tuple[_core.LiveModel, _core.Described]]:
+        from ._channels import all_or_none, join_world
+        from ._megatron_core import MegatronModel
+
+        def describe(has_mtp: bool) -> _core.Described:
+            drop_mtp = self.drop_mtp or not has_mtp
+            if writes and content == Content.model:
+                return self._of(hf_path).pretrained.open(drop_mtp)
+            if drop_mtp not in self._described:
+                self._described[drop_mtp] = self.pretrained.described(drop_mtp)
+            return self._described[drop_mtp]
 
         ranks = join_world()
-        try:
-            model = MegatronModel(chunks_of(chunks), content, adapter_name)
-            drop_mtp = self.drop_mtp or not model.has_mtp
-            if loads and content == Content.model:
-                described = self._of(hf_path).pretrained.open(drop_mtp)
-            elif (described := self._described.get(drop_mtp)) is None:
-                described = self._described[drop_mtp] = self.pretrained.described(drop_mtp)
-            model.require_row_order(described)
-            if loads:
-                model.require_loadable()
-        except Exception as error:
-            tell_others(ranks, error)
-            raise
-        _core.agree(ranks, f"{'a load' if loads else 'an export'} of the {content.name}", None)
-        return model, model.live(described, ranks), described
+        step = all_or_none(ranks, f"{'a load' if writes else 'an export'} ({content.name})")
+        if native := native_of(model):
+            with native.live_shards(writes) as shards:
+                with step:
+                    described = describe(any(shard[0].startswith("mtp.") for shard in shards))
+                yield _core.LiveModel(described, shards, ranks, _core.Naming.parameters), described
+            return
+        with step:
+            megatron = MegatronModel(chunks_of(model), content, adapter_name, writes)
+            described = describe(megatron.has_mtp)
+            megatron.require_row_order(described)
+        yield megatron.live(described, ranks), described
+        if writes:
+            megatron.take_copies()
 
     def __repr__(self) -> str:
         return f"AutoBridge({self.hf_model_id!r})"
-
-
-def tell_others(ranks: _core.Ranks, error: Exception) -> None:
-    with contextlib.suppress(_core.Error):
-        _core.agree(ranks, "", str(error))
 
 
 def only(weights: Iterator[HFWeightTuple], names: set[str]) -> Iterator[HFWeightTuple]:
