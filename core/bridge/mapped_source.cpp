@@ -1,25 +1,9 @@
 #include "core/bridge/mapped_source.hpp"
 
+#include "core/bridge/piece_parts.hpp"
+
 namespace mbridge {
 namespace {
-
-int64_t divide_up(int64_t value, int64_t by) { return (std::max<int64_t>(value, 0) + by - 1) / by; }
-
-// The part of a piece, along the piece's own axes, that falls in a box of the viewed tensor.
-Box part_within(const View& view, const Dims& size, const Box& box) {
-  Box part = Box::whole(size);
-  for (int k = 0; k < size.rank(); ++k) {
-    const int64_t begin = box.offset[view.axis[k]] - view.origin[view.axis[k]];
-    part.offset[k] = divide_up(begin, view.step[k]);
-    part.size[k] = std::min(size[k], divide_up(begin + box.size[view.axis[k]], view.step[k])) - part.offset[k];
-  }
-  return part;
-}
-
-View advanced(View view, const Dims& position) {
-  for (int k = 0; k < position.rank(); ++k) view.origin[view.axis[k]] += position[k] * view.step[k];
-  return view;
-}
 
 // A source reads boxes, so elements that lie `steps` apart are picked out of the box that holds them.
 void read_stepped(const Source& source, size_t tensor, const Box& picked, const Dims& steps, const Strided& out) {

@@ -12,11 +12,13 @@ nanobind_add_module(python_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMA
   bindings/calls.cpp
   bindings/live_model.cpp
   bindings/module.cpp
+  bindings/network.cpp
   bindings/pretrained.cpp
+  bindings/servers.cpp
   bindings/streams.cpp
   bindings/ranks.cpp
 )
-target_link_libraries(python_core PRIVATE mbridge_live mbridge_train Boost::filesystem)
+target_link_libraries(python_core PRIVATE mbridge_servers mbridge_module mbridge_live mbridge_train Boost::filesystem)
 add_dependencies(python_core mbridge_cpu_module plugins)
 
 # The package is an installation of its own, with bin/ and lib/ inside. In the build tree it is made of links.

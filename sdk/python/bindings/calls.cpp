@@ -21,8 +21,8 @@ struct Classes {
 } classes;
 
 nb::handle add_class(nb::module_& module, const char* name, const char* doc, nb::handle bases) {
-  const nb::handle made =
-      PyErr_NewExceptionWithDoc(fmt::format("mbridge_native._core.{}", name).c_str(), doc, bases.ptr(), nullptr);
+  const std::string whole_name = fmt::format("{}.{}", nb::str(module.attr("__name__")).c_str(), name);
+  const nb::handle made = PyErr_NewExceptionWithDoc(whole_name.c_str(), doc, bases.ptr(), nullptr);
   module.attr(name) = made;
   return made;
 }

@@ -14,9 +14,11 @@
 namespace mbridge::python {
 void bind_errors(nb::module_& module);
 void bind_ranks(nb::module_& module);
+void bind_network(nb::module_& module);
 void bind_pretrained(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_live_model(nb::module_& module);
+void bind_servers(nb::module_& module);
 }  // namespace mbridge::python
 
 NB_MODULE(_core, module) {
@@ -26,9 +28,11 @@ NB_MODULE(_core, module) {
   for (const auto bind : {
            bind_errors,
            bind_ranks,
+           bind_network,
            bind_pretrained,
            bind_streams,
            bind_live_model,
+           bind_servers,
        })
     bind(module);
 }

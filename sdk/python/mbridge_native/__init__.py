@@ -11,10 +11,16 @@ from ._core import version as _version
 __version__ = _version()
 
 # Each name's module is imported when the name is first used. Type checkers read the same list below.
-_MODULES: dict[str, str] = {"AutoBridge": "auto_bridge"}
+_MODULES: dict[str, str] = {
+    "AutoBridge": "auto_bridge",
+    "AutoModelForCausalLM": "auto_model",
+    "InferenceServers": "servers",
+}
 
 if TYPE_CHECKING:
     from .auto_bridge import AutoBridge as AutoBridge
+    from .auto_model import AutoModelForCausalLM as AutoModelForCausalLM
+    from .servers import InferenceServers as InferenceServers
 else:
 
     def __getattr__(name: str) -> object:

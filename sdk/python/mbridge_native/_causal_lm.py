@@ -1,0 +1,236 @@
+"""A transformers model whose forward pass runs on our kernels whenever those compute the same."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from . import _core, _distributed
+from ._batches import Packed, Unsupported, pack, targets_of, unpack
+from ._engine import Engine, Shapes, describe
+from ._outputs import Deferred, Output
+from ._shards import Tensors
+from ._weights import Shard
+from .auto_bridge import AutoBridge, refuse
+
+Model = transformers.PreTrainedModel
+DTYPES = {torch.float32, torch.bfloat16}
+UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "ignore_index"}
+UNDERSTOOD |= {"num_items_in_batch", "use_cache", "logits_to_keep", "return_dict", "token_type_ids"}
+BESIDE_POSITIONS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+ASKED_IN_CONFIG = ["output_attentions", "output_hidden_states", "output_router_logits"]
+HARMLESS_HOOKS = {"make_inputs_require_grads", "output_capturing_hook"}  # transformers' own
+
+
+def shapes_of(tensors: Tensors) -> Shapes:
+    return [(name, list(tensor.shape)) for name, tensor in tensors.items()]
+
+
+class Native:
+    """What a model needs to run on the kernels. It follows the model to other devices, dtypes and vocabularies."""
+
+    def __init__(self, model: Model, expert_parallel_size: int = 1) -> None:
+        self.classes = {name: type(module) for name, module in model.named_modules() if name}
+        self.expert_parallel_size = expert_parallel_size
+        self.whole_shapes = shapes_of(model.state_dict())
+        self.checkpoint = self.revision = ""
+        self.engine: Engine | None = None
+        self.made_for: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.expert_parallel_size > 1:
+            raise _core.UsageError("a model with expert_parallel_size cannot be copied: load it again")
+        return vars(self) | {"engine": None, "made_for": None}
+
+    def require_stock_modules(self, model: Model, runs: bool) -> None:
+        modules = {name: module for name, module in model.named_modules() if name}
+        for name in [*modules, *self.classes]:
+            module = modules.get(name)
+            if module is None or type(module) is not self.classes.get(name) or "forward" in vars(module):
+                raise Unsupported(f"{name} has been replaced")
+            hooks = [
+                module._forward_hooks,
+                module._forward_pre_hooks,
+                module._backward_hooks,
+                module._backward_pre_hooks,
+            ]
+            if runs and any(
+                getattr(hook, "__name__", "") not in HARMLESS_HOOKS for kind in hooks for hook in kind.values()
+            ):
+                raise Unsupported(f"{name} has a hook")
+
+    def engine_for(self, model: Model, runs: bool = True) -> tuple[Engine, Tensors]:
+        self.require_stock_modules(model, runs)
+        tensors = model.state_dict(keep_vars=True)
+        for name, tensor in tensors.items():
+            if tensor.dtype not in DTYPES or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                raise Unsupported(f"{name} is not a plain float32 or bfloat16 tensor")
+        device, *others = {tensor.device for tensor in tensors.values()}
+        if others or device.type not in ("cpu", "cuda"):
+            raise Unsupported("the model is not all on the CPU or on one CUDA device")
+        shapes = shapes_of(tensors)
+        if self.engine is None or self.made_for != (device, shapes):
+            is_spread = self.expert_parallel_size > 1
+            ranks = _distributed.join(device=device) if is_spread else _core.Ranks()
+            try:
+                network = describe(
+                    model.config, self.whole_shapes if is_spread else shapes, self.expert_parallel_size, ranks
+                )
+                self.engine, self.made_for = Engine(network, device, ranks), (device, shapes)
+            except _core.Error as error:
+                raise Unsupported(str(error)) from None
+        return self.engine, tensors
+
+
+def require_understood(model: Model, inputs: dict[str, Any]) -> None:
+    known = UNDERSTOOD | (BESIDE_POSITIONS if inputs.get("position_ids") is not None else set())
+    for name, value in ({key: getattr(model.config, key, None) for key in ASKED_IN_CONFIG} | inputs).items():
+        if name not in known and value is not None and value is not False:
+            raise Unsupported(f"{name} was given")
+    if inputs.get("input_ids") is None:
+        raise Unsupported("input_ids was not given")
+    for name, value in vars(model.config).items():
+        if model.training and name.endswith("dropout") and value:
+            raise Unsupported(f"the config has {name}={value}")
+
+
+def compute_dtype(weight: torch.Tensor) -> torch.dtype:
+    kind = weight.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    if dtype not in DTYPES:
+        raise Unsupported(f"autocast is to {dtype}")
+    return dtype
+
+
+class NativeCausalLM:
+    """Comes before transformers' class among the bases of a model."""
+
+    _native: Native
+    _stock: type[Model]
+    is_native = True
+    fallback_reason: str | None = None  # why the latest call ran in transformers, if it did
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return new_model, (self._stock,), vars(self)
+
+    def save_pretrained(self: Model, save_directory: str, *args: Any, **options: Any) -> None:
+        """With expert_parallel_size, every rank calls it, and rank 0 writes all experts."""
+        native = self._native
+        if native.expert_parallel_size == 1:
+            self._stock.save_pretrained(self, save_directory, *args, **options)
+            return
+        if "state_dict" in options:
+            raise _core.UsageError(
+                "Trainer saves from rank 0 alone, which has only some experts. Set save_strategy='no', and call "
+                "model.save_pretrained(folder) on every rank."
+            )
+        refuse(**dict.fromkeys(options, True), **{"arguments after the folder": args})
+        bridge = AutoBridge.from_hf_pretrained(native.checkpoint, revision=native.revision)
+        bridge.save_hf_pretrained(self, save_directory, weight_dtype=self.dtype)
+
+    @contextlib.contextmanager
+    def live_shards(self: Model, writes: bool) -> Iterator[list[Shard]]:
+        """For AutoBridge's loads and exports."""
+        try:
+            engine, tensors = self._native.engine_for(self, runs=False)
+        except Unsupported as reason:
+            raise _core.UsageError(f"the bridge cannot map this model's weights: {reason}") from None
+        for copy, original in engine.network.copies:
+            if tensors[copy] is not tensors[original]:
+                raise _core.UsageError(f"the config ties {copy} to {original}, and the model does not")
+        values = [shard.value(tensors) for shard in engine.shards]
+        engine.wait_for_torch()
+        is_copy = engine.ranks.size == 1 and torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+        yield [(*box, is_replica or is_copy) for *box, is_replica in engine.network.live_shards(values)]  # type: ignore[misc]
+        if writes:
+            for shard, value in zip(engine.shards, values, strict=True):
+                shard.write_back(value, tensors)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _forward(self: Model, inputs: dict[str, Any]) -> Any:
+        try:
+            require_understood(self, inputs)
+            engine, tensors = self._native.engine_for(self)
+            embedding = self.get_input_embeddings()
+            dtype = compute_dtype(embedding.weight)
+            batch = pack(inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids"))
+            targets = None
+            if inputs.get("labels") is not None:
+                ignored = inputs.get("ignore_index", -100)
+                targets = targets_of(batch, inputs["labels"], inputs.get("shift_labels"), ignored)
+        except Unsupported as reason:
+            return self._forward_in_transformers(inputs, str(reason))
+        self.fallback_reason = None
+        hidden = engine.hidden(tensors, batch, embedding, dtype, self.training and self.is_gradient_checkpointing)
+        keeps_all = isinstance(kept := inputs.get("logits_to_keep", 0), int) and kept == 0
+        if targets is not None and torch.is_grad_enabled() and self.loss_function is ForCausalLMLoss and keeps_all:
+            output = self._fused_head(engine, batch, hidden, targets, inputs)
+        else:
+            output = self._plain_head(unpack(batch, hidden), inputs)
+        wants_dict = inputs.get("return_dict")
+        return output if (self.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
+
+    def _forward_in_transformers(self: Model, inputs: dict[str, Any], reason: str) -> Any:
+        if self._native.expert_parallel_size > 1:
+            raise _core.UsageError(f"only our kernels can run a model with expert_parallel_size, and here {reason}")
+        if inputs.get("past_key_values") is None:  # generation is expected to
+            warnings.warn(f"this call runs in transformers, and not on mbridge's kernels: {reason}", stacklevel=1)
+        self.fallback_reason = reason
+        return self._stock.forward(self, **inputs)
+
+    def _fused_head(
+        self: Model, engine: Engine, batch: Packed, hidden: torch.Tensor, targets: torch.Tensor, inputs: dict[str, Any]
+    ) -> Output:
+        weight = self.get_output_embeddings().weight
+        cast = weight.to(hidden.dtype, copy=True)  # so that logits which are read after a step are still this call's
+        widens = torch.is_autocast_enabled(hidden.device.type)
+
+        def logits() -> torch.Tensor:
+            with torch.enable_grad(), torch.autocast(hidden.device.type, enabled=False):
+                values = torch.nn.functional.linear(unpack(batch, hidden), cast)
+                return values.float() if widens else values
+
+        rows = (targets != inputs.get("ignore_index", -100)).nonzero()[:, 0]
+        count = len(rows) if inputs.get("num_items_in_batch") is None else float(inputs["num_items_in_batch"])
+        loss = engine.loss(hidden[rows], weight, cast, targets[rows].to(hidden.device), count)
+        return Output(loss=loss, logits=Deferred(logits))
+
+    def _plain_head(self: Model, hidden: torch.Tensor, inputs: dict[str, Any]) -> Output:
+        kept = inputs.get("logits_to_keep", 0)
+        logits = self.get_output_embeddings()(hidden[:, slice(-kept, None) if isinstance(kept, int) else kept])
+        if inputs.get("labels") is not None:
+            options = {
+                key: inputs[key] for key in ["num_items_in_batch", "shift_labels", "ignore_index"] if key in inputs
+            }
+            loss = self.loss_function(logits, inputs["labels"], logits.shape[-1], **options)
+            return Output(loss=loss, logits=logits)
+        uses_cache = self.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"]
+        if not uses_cache or self._native.expert_parallel_size > 1:
+            return Output(logits=logits)
+        again = torch.no_grad()(functools.partial(self._stock.forward, self, **inputs | {"return_dict": True}))
+        return Output(logits=logits, past_key_values=Deferred(lambda: again().past_key_values))
+
+
+@functools.cache
+def native_class(stock: type[Model]) -> type[Model]:
+    """It has the names and the signature of the stock class, by which transformers looks up what a model can do."""
+    signature = inspect.signature(stock.forward)
+
+    @functools.wraps(stock.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        inputs = signature.bind(*args, **kwargs).arguments
+        model, rest = inputs.pop("self"), inputs.pop("kwargs", {})
+        return model._forward(inputs | rest)
+
+    body = {"forward": forward, "_stock": stock, "__module__": stock.__module__}
+    return type(stock.__name__, (NativeCausalLM, stock), body)
+
+
+def new_model(stock: type[Model]) -> Model:
+    return object.__new__(native_class(stock))

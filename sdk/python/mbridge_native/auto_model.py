@@ -1,0 +1,68 @@
+"""transformers' AutoModelForCausalLM, with models that run on our kernels."""
+
+import os
+import warnings
+from typing import Any
+
+import transformers
+
+from . import _core, _distributed, _experts
+from ._batches import Unsupported
+from ._causal_lm import Model, Native, native_class
+from ._engine import describe
+
+
+class AutoModelForCausalLM:
+    """Takes transformers' arguments. A model's `is_native` and `fallback_reason` tell which path it took."""
+
+    @staticmethod
+    def from_pretrained(
+        pretrained_model_name_or_path: str | os.PathLike[str], *, expert_parallel_size: int = 1, **options: Any
+    ) -> Model:
+        name = os.fspath(pretrained_model_name_or_path)
+        if not isinstance(expert_parallel_size, int) or expert_parallel_size < 1:
+            raise _core.UsageError(f"expert_parallel_size is {expert_parallel_size!r}, and must be 1 or more")
+        if expert_parallel_size > 1:
+            return load_spread(name, expert_parallel_size, options)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+        return (upgraded(loaded[0]), loaded[1]) if options.get("output_loading_info") else upgraded(loaded)
+
+    @staticmethod
+    def from_config(config: transformers.PretrainedConfig, **options: Any) -> Model:
+        return upgraded(transformers.AutoModelForCausalLM.from_config(config, **options))
+
+
+def adopt(model: Model, native: Native) -> None:
+    if not type(model).__module__.startswith("transformers.models."):
+        raise Unsupported(f"{type(model).__name__} is the model's own code")
+    engine, tensors = native.engine_for(model)
+    for shard in engine.shards:
+        shard.share(tensors)
+    model.__class__, model._native = native_class(type(model)), native
+
+
+def upgraded(model: Model) -> Model:
+    try:
+        adopt(model, Native(model))
+    except Unsupported as reason:
+        warnings.warn(f"this model runs in transformers, and not on mbridge's kernels: {reason}", stacklevel=3)
+        model.is_native, model.fallback_reason = False, str(reason)
+    return model
+
+
+def load_spread(name: str, size: int, options: dict[str, Any]) -> Model:
+    _experts.join_world(size)
+    revision = options.get("revision") or ""
+    model = _experts.build_without_weights(name, options)
+    native = Native(model, size)
+    native.checkpoint, native.revision = name, revision
+    network = describe(model.config, native.whole_shapes, size, _distributed.join())
+    _experts.load_own_part(model, network, name, revision)
+    try:
+        adopt(model, native)
+    except Unsupported as reason:
+        raise _core.UsageError(
+            f"only our kernels can run a model with expert_parallel_size, and here {reason}"
+        ) from None
+    _experts.average_gradients(model, network, size)
+    return model

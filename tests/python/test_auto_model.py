@@ -1,0 +1,294 @@
+"""AutoModelForCausalLM beside transformers' own model, on the same weights and batches."""
+
+import copy
+import pickle
+
+import mbridge_native
+import models
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+pytestmark = pytest.mark.filterwarnings("error:.*mbridge's kernels")
+
+
+@pytest.fixture
+def pair(hf_model):
+    def load(model_type="qwen3_moe", dtype=torch.float32, **changes):
+        folder = hf_model(model_type, **changes)
+        ours = mbridge_native.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        assert ours.is_native
+        return ours.train(), transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).train()
+
+    return load
+
+
+def tokens(rows=3, length=21, seed=0):
+    return torch.randint(models.VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same_gradients(ours, theirs, tolerance=2e-4):
+    expected = dict(theirs.named_parameters())
+    assert [name for name, _ in ours.named_parameters()] == list(expected)
+    for name, parameter in ours.named_parameters():
+        if expected[name].grad is None:
+            assert parameter.grad is None, name
+            continue
+        wanted = expected[name].grad.float()
+        assert (parameter.grad.float() - wanted).norm() <= tolerance * wanted.norm() + 1e-7, name
+
+
+def assert_same_step(ours, theirs, loss_of=lambda output: output.loss, **inputs):
+    losses = []
+    for model in ours, theirs:
+        model.zero_grad()
+        losses.append(loss_of(model(**inputs)))
+        losses[-1].backward()
+    torch.testing.assert_close(*losses)
+    assert_same_gradients(ours, theirs)
+
+
+@pytest.mark.parametrize("model_type", models.CONFIGS)
+def test_each_family_gives_transformers_loss_logits_and_gradients(pair, model_type):
+    ours, theirs = pair(model_type)
+    assert_same_step(ours, theirs, input_ids=tokens(), labels=tokens())
+    with torch.no_grad():
+        torch.testing.assert_close(ours.eval()(tokens()).logits, theirs.eval()(tokens()).logits, atol=1e-4, rtol=1e-4)
+    assert ours.fallback_reason is None
+
+
+def test_tied_embeddings_with_a_padding_row(pair):
+    ids = tokens().index_fill(1, torch.tensor([3, 8]), 5)
+    assert_same_step(*pair("llama", tie_word_embeddings=True, pad_token_id=5), input_ids=ids, labels=ids)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "nemotron_h"])
+def test_padding_on_either_side(pair, model_type):
+    mask = torch.ones(3, 21, dtype=torch.long)
+    mask[0, 15:] = mask[1, :6] = mask[2, :2] = mask[2, 19:] = 0
+    labels = tokens().masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
+    ours, theirs = pair(model_type)
+    inputs = {"input_ids": tokens(), "attention_mask": mask, "labels": labels}
+    assert_same_step(ours, theirs, **inputs)
+    assert_same_step(ours, theirs, **inputs, position_ids=(mask.cumsum(1) - 1).clamp(min=0), num_items_in_batch=77)
+    torch.testing.assert_close(ours(**inputs).logits[mask == 1], theirs(**inputs).logits[mask == 1], atol=1e-4, rtol=0)
+
+
+def test_position_ids_pack_documents(pair):
+    positions = torch.cat([torch.arange(length) for length in (5, 1, 15)])[None]
+    assert_same_step(*pair(), input_ids=tokens(1), labels=tokens(1), position_ids=positions, use_cache=False)
+
+
+@pytest.mark.parametrize("labels", [None, tokens()])
+def test_a_loss_of_ones_own_on_the_logits(pair, labels):
+    def loss_of(output):
+        return output.logits.square().mean() + (0 if labels is None else 3 * output.loss)
+
+    assert_same_step(*pair(), loss_of, input_ids=tokens(), labels=labels)
+
+
+def test_logits_read_after_a_step_are_those_of_the_call(pair):
+    ours, theirs = pair()
+    output = ours(tokens(), labels=tokens())
+    output[0].backward()
+    torch.optim.SGD(ours.parameters(), lr=1).step()
+    torch.testing.assert_close(output["logits"], theirs(tokens()).logits, atol=1e-4, rtol=0)
+
+
+def test_batches_of_changing_sizes_may_wait_for_one_backward_pass(pair):
+    ours, theirs = pair()
+    for model in ours, theirs:
+        for shapes in [[(1, 4)], [(2, 9), (5, 40), (1, 70)], [(9, 3)]]:
+            loss = sum(model(tokens(*shape), labels=tokens(*shape)).loss for shape in shapes)
+            loss.backward(retain_graph=True)
+            (loss / 2).backward()
+    assert_same_gradients(ours, theirs)
+
+
+def test_a_step_between_forward_and_backward_is_refused(pair):
+    ours, _ = pair()
+    loss = ours(tokens(), labels=tokens()).loss
+    with torch.no_grad():
+        ours.model.norm.weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("trained", ["k_proj", "lm_head", "layers.1", "embed_tokens", "down_proj"])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_frozen_parameters_and_gradient_checkpointing(pair, trained, recomputes):
+    both = pair()
+    for model in both:
+        if recomputes:
+            model.gradient_checkpointing_enable()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+    assert_same_step(*both, input_ids=tokens(), labels=tokens())
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_the_kernels_see_every_change_to_a_parameter(pair, model_type):
+    ours, theirs = pair(model_type)
+    ours(tokens())
+    for model in ours, theirs:
+        for parameter in model.parameters():
+            parameter.data.mul_(1.25)
+        attention = model.model.layers[0].self_attn
+        attention.k_proj.weight.data = attention.k_proj.weight.data.flip(0)
+        attention.v_proj.weight = torch.nn.Parameter(attention.v_proj.weight.detach() * 2)
+        torch.manual_seed(1)
+        model.resize_token_embeddings(models.VOCAB + 5, mean_resizing=False)
+    assert_same_step(ours, theirs, input_ids=tokens() + 5, labels=tokens() + 5)
+
+
+def test_parameters_are_the_memory_that_the_kernels_read(pair):
+    ours, _ = pair()
+    engine, tensors = ours._native.engine_for(ours)
+    values = [shard.value(tensors, torch.float32) for shard in engine.shards]
+    assert sum(map(len, values)) == ours.num_parameters()
+    for value in values:
+        value.zero_()
+    assert not any(parameter.any() for parameter in ours.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bf16_is_as_close_to_fp32_as_transformers_is(pair, dtype):
+    ours, theirs = pair("llama", dtype)
+    exact = copy.deepcopy(theirs).float()
+    exact(tokens(), labels=tokens()).loss.backward()
+    errors = []
+    for model in ours, theirs:
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.float32):
+            loss = model(tokens(), labels=tokens()).loss
+        loss.backward()
+        assert all(parameter.grad.dtype == dtype for parameter in model.parameters())
+        pairs = zip(model.parameters(), exact.parameters(), strict=True)
+        errors.append(torch.cat([(a.grad - b.grad).flatten() for a, b in pairs]).norm())
+    assert errors[1] / 4 < errors[0] < errors[1] * 2
+
+
+def train(auto_class, folder, output, resume=None):
+    model = auto_class.from_pretrained(folder, dtype=torch.float32)
+    rows = [{"input_ids": tokens(1, 6 + seed % 17, seed)[0].tolist()} for seed in range(48)]
+    collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(folder), False)
+    steps = {"max_steps": 6, "logging_steps": 1, "save_steps": 3, "eval_steps": 3, "eval_strategy": "steps"}
+    sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    optimizer = {"learning_rate": 3e-3, "weight_decay": 0.5, "max_grad_norm": 0.7, "adam_epsilon": 1e-6}
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(output, **steps, **sizes, **optimizer, use_cpu=True, disable_tqdm=True),
+        collator,
+        rows,
+        rows[:7],
+        compute_metrics=lambda result: {"first": result.predictions[:, 0].std()},
+    )
+    trainer.train(resume)
+    wanted = ["loss", "grad_norm", "eval_loss", "eval_first"]
+    return model, [entry[key] for entry in trainer.state.log_history for key in wanted if key in entry]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "nemotron_h"])
+def test_a_trainer_script_gives_the_same_run_and_resumes(hf_model, tmp_path, model_type):
+    folder = hf_model(model_type)
+    models.write_tokenizer(folder)
+    theirs, expected = train(transformers.AutoModelForCausalLM, folder, tmp_path / "theirs")
+    ours, log = train(mbridge_native.AutoModelForCausalLM, folder, tmp_path / "ours")
+    assert len(log) == 16 and log == pytest.approx(expected, rel=2e-4) and ours.fallback_reason is None
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
+    _, resumed = train(mbridge_native.AutoModelForCausalLM, folder, tmp_path / "again", tmp_path / "ours/checkpoint-3")
+    _, expected = train(transformers.AutoModelForCausalLM, folder, tmp_path / "too", tmp_path / "theirs/checkpoint-3")
+    assert resumed == pytest.approx(expected, rel=2e-4)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_save_pretrained_writes_what_transformers_would(pair, tmp_path, model_type):
+    for model, name in zip(pair(model_type, torch.bfloat16), ["ours", "theirs"], strict=True):
+        model.save_pretrained(tmp_path / name)
+    for file in "config.json", "model.safetensors":
+        assert (tmp_path / "ours" / file).read_bytes() == (tmp_path / "theirs" / file).read_bytes()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "nemotron_h"])
+def test_the_bridge_loads_and_exports_it(hf_model, model_type):
+    first, second = hf_model(model_type), hf_model(model_type, "second", seed=1)
+    ours = mbridge_native.AutoModelForCausalLM.from_pretrained(first)
+    bridge = mbridge_native.AutoBridge.from_hf_pretrained(first)
+    stored = safetensors.torch.load_file(first / "model.safetensors")
+    torch.testing.assert_close(dict(bridge.export_hf_weights(ours)), stored, atol=0, rtol=0, check_dtype=False)
+    bridge.load_hf_weights(ours, second)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(second).state_dict()
+    torch.testing.assert_close(ours.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_generation_and_caches(pair):
+    ours, theirs = (model.eval() for model in pair())
+    for uses_cache in True, False:
+        options = {"max_new_tokens": 6, "do_sample": False, "use_cache": uses_cache}
+        assert torch.equal(ours.generate(tokens(), **options), theirs.generate(tokens(), **options))
+    with torch.inference_mode():
+        cache = ours(tokens()[:, :-1]).past_key_values
+        last = ours(tokens()[:, -1:], past_key_values=cache).logits
+        torch.testing.assert_close(last, theirs(tokens(), logits_to_keep=1).logits, atol=1e-4, rtol=0)
+
+
+def test_copies_run_on_the_kernels_with_weights_of_their_own(pair):
+    ours, theirs = pair()
+    copies = [copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))]
+    for parameter in ours.parameters():
+        parameter.data.zero_()
+    for model in copies:
+        assert_same_step(model, theirs, input_ids=tokens(), labels=tokens())
+        assert model.is_native and model.fallback_reason is None
+
+
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        ({"output_router_logits": True}, "output_router_logits"),
+        ({"attention_mask": (tokens() % 5 > 0).long()}, "gaps"),
+        ({"attention_mask": (torch.arange(21) > 3).long().expand(3, -1)}, "padding predicts"),
+    ],
+)
+def test_a_call_that_the_kernels_lack_runs_in_transformers(pair, inputs, reason):
+    ours, theirs = pair()
+    with pytest.warns(UserWarning, match=reason):
+        assert_same_step(ours, theirs, input_ids=tokens(), labels=tokens(), **inputs)
+    assert reason in ours.fallback_reason
+
+
+def test_hooks_and_peft_layers_are_not_passed_over(pair):
+    ours, theirs = pair("llama")
+    hooks = [model.model.norm.register_forward_hook(lambda _, x, y: y * 2) for model in (ours, theirs)]
+    with pytest.warns(UserWarning, match="norm has a hook"):
+        assert_same_step(ours, theirs, input_ids=tokens(), labels=tokens())
+    hooks[0].remove()
+    adapted = peft.get_peft_model(ours, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    with pytest.warns(UserWarning, match="q_proj has been replaced"):
+        adapted(input_ids=tokens(), labels=tokens()).loss.backward()
+    assert all(parameter.grad.any() for parameter in adapted.parameters() if parameter.requires_grad)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (transformers.GPT2Config(vocab_size=models.VOCAB, n_embd=16, n_layer=1, n_head=2), "no plugin handles"),
+        (transformers.LlamaConfig(**models.BASE, hidden_act="gelu"), "gelu"),
+    ],
+)
+def test_a_model_without_a_plugin_falls_back_with_a_warning(tmp_path, config, reason):
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    theirs.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=reason):
+        ours = mbridge_native.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not ours.is_native and reason in ours.fallback_reason
+    assert torch.equal(ours(tokens()).logits, theirs(tokens()).logits)
+
+
+def test_ids_outside_the_vocabulary_are_refused(pair):
+    ours, _ = pair()
+    with pytest.raises(mbridge_native.Error, match="outside the model's vocabulary"):
+        ours(tokens() + 2**32)
+    with pytest.raises(IndexError, match="labels"):
+        ours(tokens(), labels=tokens() + models.VOCAB)
