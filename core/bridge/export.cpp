@@ -68,8 +68,9 @@ Output plan_export(const Model& model, const ConversionOptions& options, const s
   output.quantisation_report = result.quantisation_report;
   output.side_files = model.side_files;
   output.side_files.insert(output.side_files.end(), result.side_files.begin(), result.side_files.end());
-  if (std::none_of(model.side_files.begin(), model.side_files.end(),
-                   [](const SideFile& file) { return is_tokenizer_file(file.name); })) {
+  const bool is_written = !options.output.destination.empty();
+  if (is_written && std::none_of(model.side_files.begin(), model.side_files.end(),
+                                 [](const SideFile& file) { return is_tokenizer_file(file.name); })) {
     log::info("the export has no tokenizer; --tokenizer attaches one");
   }
   output.side_files.push_back(

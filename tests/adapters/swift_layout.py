@@ -27,7 +27,8 @@ class Adapted(torch.nn.Module):
     def __init__(self, base, rank, scale):
         super().__init__()
         base.return_layernorm_output = True
-        self.base_layer, self.scale = base, scale
+        self.base_layer, self.scaling, self.r, self.merged_adapters = base, {"default": scale}, {"default": rank}, []
+        self.lora_dropout = {"default": torch.nn.Identity()}
         self.lora_A, self.lora_B = (torch.nn.ModuleDict({"default": each}) for each in factor_layers(base, rank))
 
     @property
@@ -38,7 +39,8 @@ class Adapted(torch.nn.Module):
         result, bias = self.base_layer(x, *splits)
         if isinstance(result, tuple):
             result, x = result
-        return result + self.scale * self.lora_B.default(self.lora_A.default(x, *splits)[0], *splits)[0], bias
+        update = self.lora_B.default(self.lora_A.default(x, *splits)[0], *splits)[0]
+        return result + self.scaling["default"] * update, bias
 
     def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
         state = self.base_layer.sharded_state_dict(prefix, sharded_offsets, metadata)
