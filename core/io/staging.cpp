@@ -64,7 +64,7 @@ Staging::Staging(const Path& destination, const std::string& job)
 void Staging::check_destination(bool overwrite, const std::vector<Path>& inputs) const {
   const std::string name = destination_.string();
   for (const Path& input : inputs) {
-    if (lies_under(input, destination_))
+    if (!input.empty() && lies_under(input, destination_))
       fail("{} holds the input {}. Choose another destination.", name, input.string());
   }
   if (!fs::exists(fs::symlink_status(destination_))) return;
