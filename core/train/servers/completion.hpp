@@ -13,13 +13,13 @@ struct Sampling {
   double top_p = 1;
   int64_t top_k = 0;  // 0 for all
   int64_t most_tokens = 256;
-  TokenIds stop_ids;  // the only ones that end a completion
+  TokenIds stop_ids;  // SGLang adds the model's own to them
   uint64_t seed = 0;  // each completion's own follows from this and its place in the result
 };
 
 struct Completion {
   TokenIds tokens;     // without the prompt, and with the stop id if there was one
-  bool ended = false;  // by a stop id, rather than by most_tokens or the server's context
+  bool ended = false;  // by a stop id, rather than by most_tokens
 };
 
 }  // namespace mbridge::servers

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/base/team.hpp"
+#include "core/parallel/ranks.hpp"
 #include "core/train/servers/completion.hpp"
 #include "core/train/trainer.hpp"
 
@@ -14,7 +14,7 @@ class Servers;
 class TrainerSync {
  public:
   // Asks the servers what they are, so that a wrong address fails before the weights are loaded.
-  TrainerSync(train::Trainer& trainer, Team& team);
+  TrainerSync(train::Trainer& trainer, parallel::Rank& rank);
   TrainerSync(const TrainerSync&) = delete;
   ~TrainerSync();
 
@@ -27,6 +27,7 @@ class TrainerSync {
 
  private:
   train::Trainer& trainer_;
+  graph::Transport* transport_;
   std::unique_ptr<Servers> servers_;
   int64_t synced_iteration_ = -1;
 };

@@ -71,17 +71,20 @@ CURL* fresh_handle() {
 class Exchange {
  public:
   Exchange(const Get& request, Response& response) : request_(request), response_(response) {}
+  Exchange(const Call& call, Response& response) : request_(call), response_(response), call_(&call) {}
 
   // Returns where the response redirects to, if it does.
   std::optional<std::string> run(const std::string& url, bool with_token) {
-    const std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(
-        with_token ? curl_slist_append(nullptr, ("Authorization: Bearer " + request_.token).c_str()) : nullptr,
-        curl_slist_free_all);
     configure();
+    if (with_token) add_header("Authorization: Bearer " + request_.token);
+    if (call_ != nullptr) configure_call();
     set(CURLOPT_URL, url.c_str());
-    set(CURLOPT_HTTPHEADER, headers.get());
-    const CURLcode code = curl_easy_perform(curl_);
+    set(CURLOPT_HTTPHEADER, headers_.get());
+    const CURLcode code = call_ != nullptr ? perform_watched() : curl_easy_perform(curl_);
     if (thrown_) std::rethrow_exception(thrown_);
+    long sent = 0;
+    curl_easy_getinfo(curl_, CURLINFO_REQUEST_SIZE, &sent);
+    response_.was_sent = sent > 0;
     if (code != CURLE_OK && !stopped_) {
       response_.failure = reason_[0] != '\0' ? reason_.data() : curl_easy_strerror(code);
       response_.transient = is_transient(code);
@@ -119,6 +122,35 @@ class Exchange {
     if (!request_.ca_folder.empty()) set(CURLOPT_CAPATH, request_.ca_folder.c_str());
   }
 
+  void add_header(const std::string& line) { headers_.reset(curl_slist_append(headers_.release(), line.c_str())); }
+
+  void configure_call() {
+    set(CURLOPT_LOW_SPEED_TIME, 0L);
+    set(CURLOPT_TIMEOUT_MS, static_cast<long>(std::clamp(call_->seconds * 1000, 1.0, 2e9)));
+    if (call_->avoids_proxy) set(CURLOPT_PROXY, "");
+    if (!call_->json) return;
+    set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(call_->json->size()));
+    set(CURLOPT_POSTFIELDS, call_->json->data());
+    add_header("Content-Type: application/json");
+    add_header("Expect:");
+  }
+
+  // The connection is new, which also keeps libcurl from sending a POST twice when a kept one breaks.
+  CURLcode perform_watched() {
+    const auto close = [this](CURLM* multi) {
+      curl_multi_remove_handle(multi, curl_);
+      curl_multi_cleanup(multi);
+    };
+    const std::unique_ptr<CURLM, decltype(close)> multi(curl_multi_init(), close);
+    CURLMcode code = curl_multi_add_handle(multi.get(), curl_);
+    for (int count = 0; code == CURLM_OK && (code = curl_multi_perform(multi.get(), &count)) == CURLM_OK;) {
+      if (const CURLMsg* done = curl_multi_info_read(multi.get(), &count)) return done->data.result;
+      if (call_->while_waiting) call_->while_waiting();
+      code = curl_multi_poll(multi.get(), nullptr, 0, /*timeout_ms=*/100, nullptr);
+    }
+    fail("libcurl fails: {}", curl_multi_strerror(code));
+  }
+
   // Exceptions must not unwind through libcurl.
   template <bool (Exchange::*take)(std::string_view)>
   static size_t callback(char* data, size_t /*one*/, size_t size, void* self) {
@@ -144,13 +176,15 @@ class Exchange {
   }
 
   bool take_body(std::string_view bytes) {
-    if (response_.status / 100 == 2) return request_.on_body(response_, bytes);
+    if (response_.status / 100 == 2 || call_ != nullptr) return request_.on_body(response_, bytes);
     overhead_ += bytes.size();
     return overhead_ <= kOverheadLimit;
   }
 
   const Get& request_;
   Response& response_;
+  const Call* call_ = nullptr;
+  std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers_{nullptr, curl_slist_free_all};
   CURL* curl_ = fresh_handle();
   std::array<char, CURL_ERROR_SIZE> reason_{};
   size_t overhead_ = 0;
@@ -179,6 +213,16 @@ MBRIDGE_EXPORT void mbridge_http_get(const Get& request, Response& response) {
     response = {.host = origin->host, .elsewhere = origin != trusted};
     url = Exchange(request, response).run(*url, !request.token.empty() && !response.elsewhere);
   }
+}
+
+MBRIDGE_EXPORT void mbridge_http_call(const Call& request, Response& response) {
+  const std::optional<Origin> origin = web_origin(request.url);
+  if (!origin) {
+    response.failure = "its address is not a valid http or https URL";
+    return;
+  }
+  response.host = origin->host;
+  Exchange(request, response).run(request.url, !request.token.empty());
 }
 
 }  // namespace mbridge::http

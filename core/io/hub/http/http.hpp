@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,7 @@ struct Response {
   bool elsewhere = false;                      // whether that host is outside the token's origin
   std::string failure;                         // why the exchange broke off; empty if it did not
   bool transient = false;                      // whether that failure may pass
+  bool was_sent = false;                       // whether any of the request left
 
   std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
 };
@@ -34,6 +36,15 @@ struct Get {
   std::function<bool(const Response&, std::string_view)> on_body;
 };
 
+// A request to an API. The token goes to `url`, no redirect is followed, and `on_body` gets the body of any status.
+// `timeout` is only for connecting.
+struct Call : Get {
+  std::optional<std::string> json;  // makes it a POST
+  double seconds = 0;               // for all of it
+  bool avoids_proxy = false;
+  std::function<void()> while_waiting;  // is called several times a second, and may throw
+};
+
 enum class Hash { sha1, sha256 };
 
 class Digest {
@@ -44,11 +55,19 @@ class Digest {
 };
 
 using GetEntry = void(const Get&, Response&);
+using CallEntry = void(const Call&, Response&);
 using DigestEntry = Digest*(Hash);
 
 // Follows redirects. Safe to call from several threads.
 inline Response get(const Get& request) {
   static auto* const entry = load_module<GetEntry>("http", "mbridge_http_get");
+  Response response;
+  entry(request, response);
+  return response;
+}
+
+inline Response call(const Call& request) {
+  static auto* const entry = load_module<CallEntry>("http", "mbridge_http_call");
   Response response;
   entry(request, response);
   return response;

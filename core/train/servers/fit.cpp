@@ -1,0 +1,76 @@
+#include "core/train/servers/fit.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/base/text.hpp"
+
+namespace mbridge::servers {
+namespace {
+
+constexpr std::array kShapingKeys{"model_type",          "num_hidden_layers",   "hidden_size", "intermediate_size",
+                                  "num_attention_heads", "num_key_value_heads", "head_dim",    "vocab_size",
+                                  "tie_word_embeddings", "rope_theta"};
+
+Json config_of(const live::WeightStream& stream) {
+  const auto file = std::ranges::find(stream.side_files(), kConfigFile, &SideFile::name);
+  if (file == stream.side_files().end()) return Json::object();
+  return parse_json_object(file->make                  ? file->make()
+                           : file->copied_from.empty() ? file->content
+                                                       : read_text(file->copied_from),
+                           kConfigFile);
+}
+
+// Null unless the server's own folder can be read here.
+Json config_of(const Server& server) {
+  const Path file = server.origin / kConfigFile;
+  if (!file.is_absolute() || access(file.c_str(), R_OK) != 0) return nullptr;
+  return parse_json_object(read_text(file), file.string());
+}
+
+std::string format_in(const Json& config) {
+  const Json& quantisation = member(config, "quantization_config");
+  if (quantisation.is_null()) return "unquantised weights";
+  const Json& blocks = member(quantisation, "weight_block_size");
+  return fmt::format("weights quantised by {}{}", show(member(quantisation, "quant_method")),
+                     blocks.is_null() ? "" : " in blocks of " + show(blocks));
+}
+
+}  // namespace
+
+void require_fit(const live::WeightStream& stream, const Server& server, const ServedModel& served) {
+  const std::string& url = server.connection.url();
+  const Json ours = config_of(stream);
+  Json theirs = config_of(server);
+  if (!theirs.is_null() || served.is_quantised == false) {
+    if (format_in(ours) != format_in(theirs)) {
+      fail("{} takes {}, and would be sent {}. Quantise on the way if, and only if, it was started from such weights.",
+           url, format_in(theirs), format_in(ours));
+    }
+  }
+  if (theirs.is_null() && !served.model_type.empty()) theirs["model_type"] = served.model_type;
+  for (const char* key : kShapingKeys) {
+    const Json &sent = member(ours, key), &running = member(theirs, key);
+    if (sent.is_null() || running.is_null() || sent == running) continue;
+    fail("{} runs a model whose {} is {}, and these weights have {}. Start it from a checkpoint of this model.", url,
+         key, show(running), show(sent));
+  }
+}
+
+void require_servable_adapter(const live::WeightStream& stream) {
+  for (const TensorInfo& tensor : stream.tensors()) {
+    const auto has = [&](const char* part) { return tensor.name.find(part) != std::string::npos; };
+    if (has(".lora_A") || has(".lora_B") || has(".lora_embedding_")) continue;
+    fail("servers take only plain LoRA factors, and this adapter has {}{}. Send it merged into its base.", tensor.name,
+         has("lora_magnitude_vector") ? ", of DoRA" : "");
+  }
+}
+
+bool has_fused_experts(const live::WeightStream& adapter) {
+  return std::ranges::any_of(adapter.tensors(), [](const TensorInfo& tensor) {
+    return tensor.name.find(".experts.lora_") != std::string::npos;
+  });
+}
+
+}  // namespace mbridge::servers
