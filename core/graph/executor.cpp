@@ -30,6 +30,14 @@ Tensor Executor::named(const std::string& name, const std::string& purpose, cons
   return (*this)[found->second];
 }
 
+std::vector<Tensor> Executor::kept_for(const std::string& purpose) const {
+  std::vector<Tensor> tensors;
+  for (const KeptTensor& each : kept_) {
+    if (each.purpose == purpose) tensors.push_back(each.tensor);
+  }
+  return tensors;
+}
+
 void Executor::adopt(MemoryPlan& plan) {
   plan.place_held();
   plans_.push_back(&plan);

@@ -55,6 +55,8 @@ class Executor {
   // The same, for whoever first asks by this name.
   Tensor named(const std::string& name, const std::string& purpose, const Extent& extent, Fill initial = nullptr);
 
+  std::vector<Tensor> kept_for(const std::string& purpose) const;
+
   // Arrays come from the current frame. A plan is complete once it has been adopted, and must then stay.
   void enter(std::shared_ptr<Frame> frame) { frame_ = std::move(frame); }
   void adopt(MemoryPlan& plan);

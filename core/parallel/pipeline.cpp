@@ -7,7 +7,7 @@ using graph::Extent;
 using Kind = Timetable::Action::Kind;
 
 Pipeline::Pipeline(const graph::Runtime& runtime, graph::ResidentWeights& weights, const Layout& layout,
-                   int micro_batches, bool trains)
+                   int micro_batches, bool trains, graph::Task::Head head)
     : runtime_(runtime),
       weights_(weights),
       layout_(layout),
@@ -27,8 +27,10 @@ Pipeline::Pipeline(const graph::Runtime& runtime, graph::ResidentWeights& weight
   buffers_ = keep(timetable_.buffers, bytes, "communication");
 
   graph::Tally unused;
-  const graph::Task task{
-      .trains = trains, .tally = &unused, .loss_scales = std::vector<float>(runtime.graph.predictions())};
+  const graph::Task task{.trains = trains,
+                         .tally = &unused,
+                         .loss_scales = std::vector<float>(runtime.graph.predictions()),
+                         .head = std::move(head)};
   const Batch batch = Batch::largest(runtime.bounds);
   size_t held = 0;
   for (int chunk = runtime.placement.stage; chunk < layout.chunks(); chunk += layout.pipeline) {

@@ -12,7 +12,7 @@ class Pipeline {
  public:
   // Traces each chunk, and so plans its memory. Without training, multi-token prediction is left out.
   Pipeline(const graph::Runtime& runtime, graph::ResidentWeights& weights, const Layout& layout, int micro_batches,
-           bool trains);
+           bool trains, graph::Task::Head head = nullptr);
 
   // `task` gives each micro-batch's. The last backward pass of a chunk starts to sum its gradients.
   void run(const std::vector<graph::Batch>& batches, const std::function<graph::Task(int micro_batch)>& task);

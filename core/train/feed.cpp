@@ -7,9 +7,14 @@ namespace mbridge::train {
 
 Feed::Feed(const Job& job, bool show_progress, int threads)
     : job(job),
-      context{count_of(job.model.settings, "vocab_size"), job.tokenizer_folder,
-              static_cast<uint64_t>(job.recipe.train.seed), show_progress, threads},
-      data(open_data(job.recipe.dataset, context)) {
+      context{count_of(job.model.settings, "vocab_size"),
+              job.tokenizer_folder,
+              static_cast<uint64_t>(job.recipe.train.seed),
+              show_progress,
+              threads,
+              job.recipe.algorithm == "grpo"},
+      data(open_data(job.recipe.dataset, context)),
+      repeats_(context.wants_prompts ? job.recipe.grpo.num_generations : 1) {
   if (const Json& longest = member(job.model.settings, "seq_length"); longest.is_number() && longest < bounds().tokens)
     log::warning("samples have up to {} tokens, and the model's config allows for {}", bounds().tokens,
                  mbridge::show(longest));
@@ -22,28 +27,36 @@ SampleBounds Feed::bounds() const {
 }
 
 std::string Feed::show(int64_t position) {
-  return show_sample(data.training->at(position), job.recipe.dataset, context);
+  Sample sample = data.training->at(position);
+  if (context.wants_prompts) {
+    sample.ids.pop_back();
+    sample.labels.assign(sample.ids.size(), kNoLabel);
+    --sample.lengths[0];
+  }
+  return show_sample(sample, job.recipe.dataset, context);
 }
 
-std::vector<graph::Batch> Feed::micro_batches(Samples& samples, const Trainer& trainer, int64_t first, int64_t end) {
+Sample Feed::at(Samples& samples, int64_t position) {
   const std::lock_guard lock(mutex_);
-  const int64_t size = job.recipe.train.micro_batch_size;
-  const auto append = [](std::vector<int32_t>& to, const std::vector<int32_t>& more) {
-    to.insert(to.end(), more.begin(), more.end());
-  };
-  std::vector<graph::Batch> batches(trainer.micro_batches);
-  int64_t begin = first + trainer.layout.data_rank(trainer.placement.world.own()) * size;
-  for (graph::Batch& batch : batches) {
-    for (int64_t position = begin; position < std::min(begin + size, end); ++position) {
-      const Sample sample = samples.at(position);
-      append(batch.ids, sample.ids);
-      append(batch.labels, sample.labels);
-      append(batch.lengths, sample.lengths);
-      batch.samples.push_back(static_cast<int32_t>(sample.ids.size()));
-    }
+  return samples.at(position / repeats_);
+}
+
+std::vector<std::vector<int64_t>> deal(const Trainer& trainer, int64_t count) {
+  const int64_t size = trainer.job.recipe.train.micro_batch_size;
+  std::vector<std::vector<int64_t>> hands(trainer.micro_batches);
+  int64_t begin = trainer.layout.data_rank(trainer.placement.world.own()) * size;
+  for (std::vector<int64_t>& hand : hands) {
+    for (int64_t i = begin; i < std::min(begin + size, count); ++i) hand.push_back(i);
     begin += trainer.layout.data() * size;
   }
-  return batches;
+  return hands;
+}
+
+void append(const Sample& sample, graph::Batch& batch) {
+  batch.ids.insert(batch.ids.end(), sample.ids.begin(), sample.ids.end());
+  batch.labels.insert(batch.labels.end(), sample.labels.begin(), sample.labels.end());
+  batch.lengths.insert(batch.lengths.end(), sample.lengths.begin(), sample.lengths.end());
+  batch.samples.push_back(static_cast<int32_t>(sample.ids.size()));
 }
 
 }  // namespace mbridge::train

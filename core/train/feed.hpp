@@ -15,15 +15,22 @@ class Feed {
   SampleBounds bounds() const;
   std::string show(int64_t position);
 
-  // One rank's micro-batches of the global batch that starts at `first`. Those past `end` are short or empty.
-  std::vector<graph::Batch> micro_batches(Samples& samples, const Trainer& trainer, int64_t first, int64_t end);
+  // Under GRPO, a prompt fills as many positions as it has completions.
+  int64_t per_epoch(const Samples& samples) const { return samples.per_epoch() * repeats_; }
+  Sample at(Samples& samples, int64_t position);
 
   const Job& job;
   const DataContext context;
   const Data data;
 
  private:
+  int64_t repeats_;
   std::mutex mutex_;
 };
+
+// For each of a rank's micro-batches, its samples of a global batch. If that has only `count`, some are short or empty.
+std::vector<std::vector<int64_t>> deal(const Trainer& trainer, int64_t count);
+
+void append(const Sample& sample, graph::Batch& batch);
 
 }  // namespace mbridge::train

@@ -1,6 +1,6 @@
 #include "core/train/job.hpp"
 
-#include "core/bridge/adapters/megatron_layout.hpp"
+#include "core/bridge/adapters/jobs.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/formats/run_folder.hpp"
 #include "core/io/crc.hpp"
@@ -108,6 +108,43 @@ Model open_start(const Recipe& recipe, const std::optional<Checkpoint>& resumed,
   return open_pretrained(location, model_options, registry, options);
 }
 
+// A name that will mean the same weights when the run is resumed.
+std::string lasting_name(const Checkpoint& checkpoint) {
+  return checkpoint.commit.empty() ? absolute_name(checkpoint.folder) : checkpoint.name;
+}
+
+// By default the reference is what the run began with. The recipe then names it, so that checkpoints do.
+void name_reference(Job& job, const Adapter* start) {
+  Recipe::Grpo& keys = job.recipe.grpo;
+  if (keys.reference_model.empty()) {
+    if (job.model.checkpoint.format == "config" && !job.recipe.model.config.empty())
+      throw UsageError("grpo.beta needs grpo.reference_model, as the run starts from random weights");
+    if (job.saved_state && !job.trains_adapter)
+      throw UsageError("grpo.beta needs grpo.reference_model, as the run that is resumed had none");
+    keys.reference_model = lasting_name(job.model.checkpoint);
+    if (start != nullptr && !job.saved_state && keys.reference_adapter.empty())
+      keys.reference_adapter = lasting_name(start->checkpoint);
+  }
+  job.frozen_is_base = job.trains_adapter && keys.reference_model == lasting_name(job.model.checkpoint) &&
+                       keys.reference_adapter.empty();
+}
+
+Model open_frozen(const Job& job, const std::string& name, const std::string& adapter, const Registry& registry,
+                  const JobOptions& options) {
+  if (job.frozen_is_base) return job.model;
+  AdapterOptions adapter_options = options.adapter;
+  adapter_options.model = {.drop_mtp = true, .decoded_dtype = job.dtype};
+  Model model = open_pretrained({.name = name, .show_progress = options.show_progress}, adapter_options.model, registry,
+                                {.dry_run = options.dry_run, .show_progress = options.show_progress});
+  if (const int64_t own = count_of(job.model.settings, "vocab_size"); count_of(model.settings, "vocab_size") < own)
+    fail("{} has a vocabulary of {}, and must have all {} tokens of the model that is trained", name,
+         count_of(model.settings, "vocab_size"), own);
+  if (adapter.empty() || options.dry_run) return model;
+  const Location location{.name = adapter, .show_progress = options.show_progress, .wanted = Wanted::adapter};
+  const auto applied = open_adapter(open_checkpoint(location), model, adapter_options);
+  return merged_model(std::move(model), applied, adapter_options);
+}
+
 }  // namespace
 
 double Job::balance_coefficient() const {
@@ -172,6 +209,12 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   prepare_side_files(job.model, job.tokenizer_folder, job.recipe.dataset);
   job.adapter_dropout = job.recipe.peft.dropout.value_or(job.adapter_dropout);
   require_trainable(job);
+  if (const Recipe::Grpo& keys = job.recipe.grpo; keys.beta > 0) {
+    name_reference(job, adapter.get());
+    job.frozen = open_frozen(job, keys.reference_model, keys.reference_adapter, registry, options);
+  }
+  if (const Recipe::Gkd& keys = job.recipe.gkd; !keys.teacher_model.empty())
+    job.frozen = open_frozen(job, keys.teacher_model, keys.teacher_adapter, registry, options);
 
   const auto values = std::make_shared<ComputedSource>();
   for (const graph::Parameter& parameter : job.graph.parameters) {

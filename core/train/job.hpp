@@ -35,6 +35,9 @@ struct Job {
   double adapter_dropout = 0;
   std::optional<PeftLayout> peft_layout;
 
+  std::optional<Model> frozen;  // GRPO's reference, or GKD's teacher
+  bool frozen_is_base = false;  // it is the model without the adapter that is trained
+
   double balance_coefficient() const;
   bool balances_each_sample() const;
   parallel::Layout layout(int ranks) const;

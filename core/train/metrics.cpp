@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "core/base/text.hpp"
+
 namespace mbridge::train {
 namespace {
 
@@ -20,6 +22,12 @@ GrowingFile lines_up_to(const Path& path, int64_t last_iteration) {
   return GrowingFile(path);
 }
 
+// The library sorts the keys, and people look for the iteration first.
+std::string line_of(int64_t iteration, const Json& others) {
+  const std::string text = others.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return fmt::format("{{\"iteration\":{}{}{}\n", iteration, others.empty() ? "" : ",", text.substr(1));
+}
+
 void collect_scalars(const Json& values, const std::string& prefix, EventFile::Scalars& scalars) {
   for (const auto& [name, value] : values.items()) {
     if (value.is_number()) scalars.emplace_back(prefix + name, value.get<float>());
@@ -30,19 +38,46 @@ void collect_scalars(const Json& values, const std::string& prefix, EventFile::S
 }  // namespace
 
 Metrics::Metrics(const Path& save_folder, const Path& tensorboard_folder, int64_t resumed_iteration)
-    : lines_(lines_up_to(save_folder / "metrics.jsonl", resumed_iteration)),
-      events_(tensorboard_folder.empty() ? save_folder / "tensorboard" : tensorboard_folder, resumed_iteration + 1) {}
+    : completions_path_(save_folder / "completions.jsonl"),
+      lines_(lines_up_to(save_folder / "metrics.jsonl", resumed_iteration)),
+      events_(tensorboard_folder.empty() ? save_folder / "tensorboard" : tensorboard_folder, resumed_iteration + 1) {
+  if (exists(completions_path_)) completions_.emplace(lines_up_to(completions_path_, resumed_iteration));
+}
+
+void Metrics::record_completions(int64_t iteration, const Json& completions) {
+  for (const Json& each : completions) {
+    if (!completions_) completions_.emplace(completions_path_);
+    completions_->append(line_of(iteration, each));
+  }
+}
 
 void Metrics::record(int64_t iteration, const Json& values) {
   Json others = values.is_null() ? Json::object() : values;
   others.erase("iteration");
-  // The library sorts the keys, and people look for the iteration first.
-  const std::string text = others.dump(-1, ' ', false, Json::error_handler_t::replace);
-  lines_.append(fmt::format("{{\"iteration\":{}{}{}\n", iteration, others.empty() ? "" : ",", text.substr(1)));
+  lines_.append(line_of(iteration, others));
 
   EventFile::Scalars scalars;
   collect_scalars(others, "", scalars);
   events_.add(iteration, scalars);
+}
+
+std::string progress_line(const Json& metrics, int64_t iteration, int64_t iterations) {
+  const auto number = [&](const char* key) { return metrics[key].get<double>(); };
+  std::string line =
+      fmt::format("iteration {}/{}  loss {:.4f}  grad norm {:.3g}  lr {:.2e}  {:.0f} tokens/s", iteration, iterations,
+                  number("loss"), number("grad_norm"), number("lr"), number("tokens_per_s"));
+  if (metrics.contains("share_of_peak")) line += fmt::format("  {:.0f}% of peak", 100 * number("share_of_peak"));
+  if (metrics.contains("reward")) line += fmt::format("  reward {:.3f}", number("reward"));
+  if (metrics.contains("kl")) line += fmt::format("  KL {:.4f}", number("kl"));
+  if (metrics.contains("completion_length")) line += fmt::format("  length {:.0f}", number("completion_length"));
+  if (metrics.contains("mtp_loss")) line += fmt::format("  MTP loss {:.4f}", number("mtp_loss"));
+  if (metrics.contains("worst_expert_load"))
+    line += fmt::format("  busiest expert {:.2f}x, {:.0f}% idle", number("worst_expert_load"),
+                        100 * number("idle_experts"));
+  if (metrics.contains("validation_loss")) line += fmt::format("  validation loss {:.4f}", number("validation_loss"));
+  if (metrics.contains("validation_reward"))
+    line += fmt::format("  validation reward {:.3f}", number("validation_reward"));
+  return line + "  " + format_seconds(number("seconds") * static_cast<double>(iterations - iteration)) + " left";
 }
 
 }  // namespace mbridge::train

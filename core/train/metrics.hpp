@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/base/json.hpp"
 #include "core/train/data/files.hpp"
 #include "core/train/event_file.hpp"
@@ -16,9 +18,16 @@ class Metrics {
   // `values` is an object. Its numbers, and those of objects within it as "outer/inner", also go to TensorBoard.
   void record(int64_t iteration, const Json& values);
 
+  // Each of the objects becomes a line of completions.jsonl.
+  void record_completions(int64_t iteration, const Json& completions);
+
  private:
+  Path completions_path_;
+  std::optional<GrowingFile> completions_;
   GrowingFile lines_;
   EventFile events_;
 };
+
+std::string progress_line(const Json& metrics, int64_t iteration, int64_t iterations);
 
 }  // namespace mbridge::train

@@ -153,6 +153,29 @@ std::string shown(const YAML::Node& value) {
   return line.c_str();
 }
 
+void check_algorithm(const Recipe& recipe, const Settings& settings) {
+  for (const auto& [key, setting] : settings) {
+    const std::string section = key.substr(0, key.find('.'));
+    const bool is_unused = section == "rollout"
+                               ? recipe.algorithm == "sft"
+                               : (section == "grpo" || section == "gkd") && section != recipe.algorithm;
+    if (is_unused && gives(settings, key))
+      refuse("{} is given ({}), but algorithm is {}", key, setting.origin, recipe.algorithm);
+  }
+  if (recipe.algorithm != "sft" && gives(settings, "dataset.packing") && recipe.dataset.packing)
+    refuse("dataset.packing cannot go with algorithm={}. A micro-batch has no padding anyway.", recipe.algorithm);
+  if (recipe.algorithm == "gkd" && recipe.gkd.teacher_model.empty()) refuse("algorithm=gkd needs gkd.teacher_model");
+  if (recipe.algorithm != "grpo") return;
+  const Recipe::Grpo& keys = recipe.grpo;
+  if (keys.reward_funcs.empty()) refuse("algorithm=grpo needs grpo.reward_funcs, as FILE.py:NAME");
+  if (keys.beta == 0 && !(keys.reference_model + keys.reference_adapter).empty())
+    refuse("a reference is given, but grpo.beta is 0, so it would have no effect");
+  if (recipe.train.global_batch_size % keys.num_generations != 0) {
+    refuse("train.global_batch_size {} counts completions, and is not a multiple of grpo.num_generations {}",
+           recipe.train.global_batch_size, keys.num_generations);
+  }
+}
+
 void check_together(const Recipe& recipe, const Settings& settings) {
   const auto exclude = [&](const char* one, const char* other, std::string_view advice) {
     if (gives(settings, one) && gives(settings, other))
@@ -198,7 +221,9 @@ Recipe read_recipe(const std::vector<std::string>& words) {
     const auto& [value, origin] = settings.at(key.name);
     if (!assign(key, value)) refuse("{}: {} is {}, but takes {}", origin, key.name, shown(value), expectation(key));
   }
+  check_algorithm(recipe, settings);
   check_together(recipe, settings);
+  recipe.dataset.packing &= recipe.algorithm == "sft";
   return recipe;
 }
 

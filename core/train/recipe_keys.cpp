@@ -49,7 +49,8 @@ Json value_in(const Key& key) {
 }  // namespace
 
 std::vector<Key> keys_of(Recipe& recipe) {
-  auto& [precision, checkpoint, dataset, train, optimizer, scheduler, model, ddp, dist, peft, sync, logger] = recipe;
+  auto& [precision, algorithm, checkpoint, dataset, train, optimizer, scheduler, model, ddp, dist, peft, sync, rollout,
+         grpo, gkd, logger] = recipe;
   // clang-format off
   return {
     {"mixed_precision", &precision, "The number format of the matrix products.", {},
@@ -57,6 +58,8 @@ std::vector<Key> keys_of(Recipe& recipe) {
       "bf16_with_fp8_subchannel_scaling_mixed", "bf16_with_mxfp8_mixed", "bf16_with_nvfp4_mixed",
       "nemotron_h_bf16_with_fp8_current_scaling_mixed", "nanov2_bf16_with_fp8_current_scaling_mixed",
       "nemotron_3_super_bf16_with_nvfp4_mixed", "nemotron_3_ultra_bf16_with_nvfp4_mixed"}},
+    {"algorithm", &algorithm, "Learn from the data's tokens, from rewards, or from a teacher.", {},
+     {"sft", "grpo", "gkd"}},
 
     {"checkpoint.pretrained_checkpoint", &checkpoint.pretrained_checkpoint,
      "The model to start from: a Hugging Face folder, a hub id or a Megatron checkpoint."},
@@ -91,7 +94,8 @@ std::vector<Key> keys_of(Recipe& recipe) {
     {"train.max_skipped_iters", &train.max_skipped_iters, "Non-finite steps in a row to skip before the run fails."},
 
     {"optimizer.lr", &optimizer.lr,
-     "The peak learning rate; if not given, 3e-4 to pretrain, 1e-5 to fine-tune and 1e-4 for an adapter."},
+     "The peak learning rate; if not given, 3e-4 to pretrain, 1e-5 to fine-tune and 1e-4 for an adapter. "
+     "GRPO takes a tenth of the last two."},
     {"optimizer.min_lr", &optimizer.min_lr, "The rate at the end of the decay."},
     {"optimizer.adam_beta1", &optimizer.adam_beta1, "The decay of AdamW's first moment.", kBelowOne},
     {"optimizer.adam_beta2", &optimizer.adam_beta2, "The decay of its second moment.", kBelowOne},
@@ -171,9 +175,42 @@ std::vector<Key> keys_of(Recipe& recipe) {
     {"sync.adapter_name", &sync.adapter_name, "The name under which the servers offer the adapter."},
     {"sync.quantize", &sync.quantize, "Quantise on the way, for servers that run this format.", {}, {"fp8"}},
     {"sync.bucket_megabytes", &sync.bucket_megabytes, "How much is gathered at a time, in MiB.", kSize},
-    {"sync.stage_on_host", &sync.stage_on_host, "Gather all weights in host memory before the servers are paused."},
+    {"sync.stage_on_host", &sync.stage_on_host, "Gather buckets for NCCL in host memory, to spare the GPU's."},
     {"sync.timeout_minutes", &sync.timeout_minutes, "How long a server may take over one request.", kPositive},
     {"sync.retries", &sync.retries, "How often a failed sync is redone before the run fails.", {.most = 100}},
+
+    {"rollout.max_completion_length", &rollout.max_completion_length, "The most tokens to write after a prompt.", kSize},
+    {"rollout.temperature", &rollout.temperature, "Divides the logits: of the draws, and of GRPO's loss.", kPositive},
+    {"rollout.top_p", &rollout.top_p, "Draw from the likeliest tokens that make up this share.",
+     {.most = 1, .without_least = true}},
+    {"rollout.top_k", &rollout.top_k, "Draw from this many; 0 for all."},
+    {"rollout.batch_size", &rollout.batch_size, "Completions that a rank writes at once, without a server.", kSize},
+    {"rollout.log_completions", &rollout.log_completions, "Keep them in completions.jsonl in the run's folder."},
+
+    {"grpo.reward_funcs", &grpo.reward_funcs, "Python functions, each as FILE.py:NAME. Their rewards add up."},
+    {"grpo.num_generations", &grpo.num_generations, "Completions of each prompt. Batch sizes count completions.",
+     {.least = 2, .most = kSize.most}},
+    {"grpo.num_iterations", &grpo.num_iterations, "Optimizer steps on each iteration's completions.", kSize},
+    {"grpo.epsilon", &grpo.epsilon, "The ratio to the sampling policy is clipped this far below 1.", kBelowOne},
+    {"grpo.epsilon_high", &grpo.epsilon_high, "And this far above; epsilon if not given."},
+    {"grpo.beta", &grpo.beta, "The weight of the KL divergence from the reference; 0 for none."},
+    {"grpo.use_bias_correction_kl", &grpo.use_bias_correction_kl, "Multiply that divergence by the ratio."},
+    {"grpo.reference_model", &grpo.reference_model, "The reference; the model that the run began with if not given."},
+    {"grpo.reference_adapter", &grpo.reference_adapter,
+     "An adapter of the reference; peft.adapter if neither is given."},
+    {"grpo.loss_type", &grpo.loss_type,
+     "The mean is over all tokens, over each completion's first, or over the most that there could be.", {},
+     {"dapo", "grpo", "dr_grpo"}},
+    {"grpo.scale_rewards", &grpo.scale_rewards, "Whether advantages are divided by their group's deviation.", {},
+     {"group", "none"}},
+    {"grpo.mask_truncated_completions", &grpo.mask_truncated_completions,
+     "Completions that reach the most tokens carry no loss."},
+
+    {"gkd.teacher_model", &gkd.teacher_model, "The frozen model to learn from. It must have the same tokenizer."},
+    {"gkd.teacher_adapter", &gkd.teacher_adapter, "An adapter of the teacher."},
+    {"gkd.beta", &gkd.beta, "From 0, the forward KL divergence, through Jensen-Shannon's to 1, the reverse.",
+     {.most = 1}},
+    {"gkd.lmbda", &gkd.lmbda, "The share of samples whose last answer the student writes itself.", {.most = 1}},
 
     {"logger.log_interval", &logger.log_interval, "Iterations between progress lines.", kCount},
     {"logger.tensorboard_dir", &logger.tensorboard_dir,

@@ -30,6 +30,18 @@ void keep_adapter_keys(const Json& saved, Recipe::Peft& peft, const Json& now) {
 
 void reconcile_recipes(const Json& saved, Recipe& recipe) {
   keep_adapter_keys(saved, recipe.peft, to_json(recipe));
+  if (const std::string algorithm = saved.value("algorithm", "sft"); algorithm != recipe.algorithm)
+    throw UsageError(
+        fmt::format("algorithm is {}, but the run that is resumed has {}. To start from its weights, give it as "
+                    "checkpoint.pretrained_checkpoint or peft.adapter.",
+                    recipe.algorithm, algorithm));
+  if (const Json& reference = member(saved, "grpo.reference_model");
+      recipe.grpo.beta > 0 && recipe.grpo.reference_model.empty() && reference.is_string()) {
+    recipe.grpo.reference_model = reference;
+    if (const Json& adapter = member(saved, "grpo.reference_adapter");
+        recipe.grpo.reference_adapter.empty() && adapter.is_string())
+      recipe.grpo.reference_adapter = adapter;
+  }
   // The default rate follows from how the run began.
   if (!recipe.optimizer.lr) recipe.optimizer.lr = saved.at("optimizer.lr").get<double>();
   std::vector<std::string> changes;

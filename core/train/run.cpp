@@ -10,6 +10,8 @@
 #include "core/train/memory_report.hpp"
 #include "core/train/metrics.hpp"
 #include "core/train/rehearsal.hpp"
+#include "core/train/rl/lessons.hpp"
+#include "core/train/rl/setback.hpp"
 #include "core/train/saver.hpp"
 #include "core/train/schedule.hpp"
 
@@ -28,8 +30,8 @@ Position starting_position(const Job& job, const Samples& samples) {
   if (!job.recipe.dataset.restart) {
     fail(
         "the data, or their order, are not those that {} was trained on, so it cannot go on where it stopped. Restore "
-        "the "
-        "dataset's keys, its files and train.seed, or set dataset.restart=true to take these data from their start.",
+        "the dataset's keys, its files and train.seed, or set dataset.restart=true to take these data from their "
+        "start.",
         job.recipe.checkpoint.load);
   }
   position.consumed_samples = 0;
@@ -59,21 +61,6 @@ std::string ways_to_fit(const Feed& feed, const parallel::Rank& rank, const Back
                      feed.job.trains_adapter ? "" : ", or train an adapter with peft.type=lora");
 }
 
-std::string progress_line(const Json& m, const Position& position, int64_t iterations) {
-  const auto number = [&](const char* key) { return m[key].get<double>(); };
-  std::string line =
-      fmt::format("iteration {}/{}  loss {:.4f}  grad norm {:.3g}  lr {:.2e}  {:.0f} tokens/s", position.iteration,
-                  iterations, number("loss"), number("grad_norm"), number("lr"), number("tokens_per_s"));
-  if (m.contains("share_of_peak")) line += fmt::format("  {:.0f}% of peak", 100 * number("share_of_peak"));
-  if (m.contains("mtp_loss")) line += fmt::format("  MTP loss {:.4f}", number("mtp_loss"));
-  if (m.contains("worst_expert_load"))
-    line += fmt::format("  busiest expert {:.2f}x, {:.0f}% idle", number("worst_expert_load"),
-                        100 * number("idle_experts"));
-  if (m.contains("validation_loss")) line += fmt::format("  validation loss {:.4f}", number("validation_loss"));
-  return line + "  " + format_seconds(number("seconds") * static_cast<double>(iterations - position.iteration)) +
-         " left";
-}
-
 class Run {
  public:
   Run(Feed& feed, const Registry& registry, parallel::Rank& rank, Backend& backend, const RunOptions& options)
@@ -82,10 +69,10 @@ class Run {
         rank_(rank),
         options_(options),
         position_(starting_position(feed.job, *feed.data.training)),
-        length_(length_of(recipe_.train, position_, feed.data.training->per_epoch())),
+        length_(length_of(recipe_.train, position_, feed.per_epoch(*feed.data.training))),
         schedule_(recipe_, length_.iterations),
         trainer_(feed.job, feed.job.layout(rank.size()), rank.rank(), feed.bounds(), &backend,
-                 feed.data.validation != nullptr) {
+                 feed.data.validation != nullptr && recipe_.algorithm != "grpo") {
     rank.require_agreement(to_json(recipe_).dump(-1, ' ', false, Json::error_handler_t::replace), "their recipes");
     rank.require_agreement(fmt::format("{} {} {}", position_.iteration, feed.job.weights_sample, feed.job.model.text()),
                            "the weights or the config that they load");
@@ -98,11 +85,14 @@ class Run {
     }
     if (rank.leads()) describe();
     if (rank.leads()) feed.job.model.require_equal_copies(kDefaultThreads);
+    if (trainer_.objective) lessons_.emplace(feed, trainer_, rank);
+    if (!recipe_.sync.server.empty()) servers_.emplace(trainer_, rank);
     if (rank.leads() && options.saves) lock_ = claim_run_folder(feed.job);
     rank.barrier();
     if (options.saves && !std::filesystem::is_directory(recipe_.checkpoint.save))
       fail("{} is not there on this rank. All ranks must see the same folder.", recipe_.checkpoint.save);
     trainer_.start(rank.transport);
+    if (lessons_) lessons_->start(servers_ ? &*servers_ : nullptr);
     peak_ = {backend.peak_flops(feed.job.dtype) / (backend.is_host() ? 1 : rank.neighbours)};
     trainer_.collectives.sum_on_host(trainer_.placement.world, peak_, "the speed of its device");
     if (options.saves) saver_.emplace(trainer_, registry, rank);
@@ -114,15 +104,34 @@ class Run {
     if (position_.iteration >= length_.iterations && rank_.leads())
       log::info("the run has done its {} iterations", length_.iterations);
     defer_signals();
+    try {
+      return summary(take_steps());
+    } catch (const Setback&) {
+      save_what_is_new();
+      throw;
+    }
+  }
+
+ private:
+  Json take_steps() {
     Json steps = Json::array();
+    sync_servers();
     for (bool stops = position_.iteration >= length_.iterations; !stops;) {
       Json metrics = step();
       std::array<double, 2> any{stop_requested() ? 1.0 : 0.0, saver_ && saver_->is_writing() ? 1.0 : 0.0};
       trainer_.collectives.sum_on_host(trainer_.placement.world, any, "whether to stop");
       const bool is_last = position_.iteration == length_.iterations;
       stops = is_last || any[0] > 0 || is_multiple(position_.iteration, recipe_.train.exit_interval);
-      if (feed_.data.validation && (is_last || is_multiple(position_.iteration, recipe_.train.eval_interval)))
-        validate(metrics);
+      try {
+        if (servers_ && (stops || recipe_.rolls_out() || is_multiple(position_.iteration, recipe_.sync.interval)))
+          metrics["sync_seconds"] = sync_servers();
+        if (feed_.data.validation && overflow_ == 0 &&
+            (is_last || is_multiple(position_.iteration, recipe_.train.eval_interval)))
+          validate(metrics);
+      } catch (const Setback&) {
+        report(metrics, /*stops=*/true);
+        throw;
+      }
       report(metrics, stops);
       if (overflow_ > 0) stop_for_room();
       require_progress();
@@ -135,10 +144,46 @@ class Run {
     if (saver_) saver_->finish();
     if (skipped_in_a_row_ > 0 && position_.iteration == length_.iterations)
       fail("the run has ended, but its last step was not finite, so its weights may have diverged");
-    return summary(std::move(steps));
+    return steps;
   }
 
- private:
+  double sync_servers() {
+    try {
+      return servers_ ? servers_->sync(position_.iteration) : 0;
+    } catch (const Error& error) {
+      throw Setback(error.what());
+    }
+  }
+
+  // The global batch that starts at `first`. Past `end` it is short.
+  Lesson lesson_at(Samples& samples, int64_t first, int64_t end) {
+    const int64_t count = std::min(recipe_.train.global_batch_size, end - first);
+    if (lessons_) return lessons_->prepare(samples, first, count, position_.iteration);
+    Lesson lesson;
+    for (const std::vector<int64_t>& hand : deal(trainer_, count)) {
+      lesson.batches.emplace_back();
+      for (const int64_t i : hand) append(feed_.at(samples, first + i), lesson.batches.back());
+    }
+    return lesson;
+  }
+
+  // GRPO may take several optimizer steps on one lesson. The result then has their means and their sums of work.
+  StepResult learn(const Lesson& lesson, double rate) {
+    StepResult all;
+    for (int64_t taken = 0; taken < recipe_.grpo.num_iterations && all.is_finite; ++taken) {
+      StepResult result = trainer_.step(lesson.batches, position_, rate);
+      if ((overflow_ = result.overflow) > 0 && taken == 0) stop_for_room();
+      if (overflow_ > 0) break;
+      position_.optimizer_steps += result.is_finite ? 1 : 0;
+      for (const auto mean : {&StepResult::loss, &StepResult::grad_norm})
+        result.*mean = all.*mean + (result.*mean - all.*mean) / static_cast<double>(taken + 1);
+      for (const auto sum : {&StepResult::tokens, &StepResult::labelled_tokens, &StepResult::operations})
+        result.*sum += all.*sum;
+      all = result;
+    }
+    return all;
+  }
+
   void describe() const {
     const Job& job = feed_.job;
     int64_t all = 0, trained = 0;
@@ -159,13 +204,10 @@ class Run {
   Json step() {
     const Clock::time_point start = Clock::now();
     const double rate = schedule_.at(position_.iteration + 1);
-    const StepResult result =
-        trainer_.step(feed_.micro_batches(*feed_.data.training, trainer_, position_.consumed_samples, length_.samples),
-                      position_, rate);
-    if ((overflow_ = result.overflow) > 0) stop_for_room();
+    const Lesson lesson = lesson_at(*feed_.data.training, position_.consumed_samples, length_.samples);
+    const StepResult result = learn(lesson, rate);
     const double seconds = seconds_since(start);
     ++position_.iteration;
-    position_.optimizer_steps += result.is_finite ? 1 : 0;
     position_.consumed_samples =
         std::min(position_.consumed_samples + recipe_.train.global_batch_size, length_.samples);
     skipped_in_a_row_ = result.is_finite ? 0 : skipped_in_a_row_ + 1;
@@ -179,7 +221,10 @@ class Run {
                     {"tokens_per_s", result.tokens / seconds},
                     {"flops_per_s", result.operations / seconds},
                     {"epoch", static_cast<double>(position_.consumed_samples) /
-                                  static_cast<double>(feed_.data.training->per_epoch())}};
+                                  static_cast<double>(feed_.per_epoch(*feed_.data.training))}};
+    metrics.update(lesson.metrics);
+    if (lessons_) metrics.update(lessons_->take_metrics(result.labelled_tokens));
+    if (metrics_) metrics_->record_completions(position_.iteration, lesson.completions);
     if (peak_[0] > 0) metrics["share_of_peak"] = result.operations / seconds / peak_[0];
     if (!result.is_finite) metrics["skipped"] = true;
     if (feed_.job.graph.predictions() > 1) metrics["mtp_loss"] = result.mtp_loss;
@@ -192,25 +237,32 @@ class Run {
   }
 
   void validate(Json& metrics) {
-    const int64_t batch = recipe_.train.global_batch_size, all = feed_.data.validation->per_epoch();
+    const int64_t batch = recipe_.train.global_batch_size, all = feed_.per_epoch(*feed_.data.validation);
     const int64_t end =
         recipe_.train.eval_iters > 0 ? std::min(all, std::min(recipe_.train.eval_iters, all) * batch) : all;
-    double total = 0, tokens = 0;
+    double total = 0, tokens = 0, reward = 0;
     for (int64_t first = 0; first < end; first += batch) {
-      const StepResult result = trainer_.validate(feed_.micro_batches(*feed_.data.validation, trainer_, first, end));
+      const Lesson lesson = lesson_at(*feed_.data.validation, first, end);
+      if (recipe_.algorithm == "grpo") {
+        reward += lesson.metrics["reward"].get<double>() * static_cast<double>(std::min(batch, end - first));
+        metrics["validation_reward"] = reward / static_cast<double>(end);
+        continue;
+      }
+      const StepResult result = trainer_.validate(lesson.batches);
       if ((overflow_ = result.overflow) > 0) return;
       total += result.loss * result.labelled_tokens;
       tokens += result.labelled_tokens;
     }
-    metrics["validation_loss"] = total / tokens;
+    if (tokens > 0) metrics["validation_loss"] = total / tokens;
   }
 
   void report(const Json& metrics, bool stops) {
     if (metrics_) metrics_->record(position_.iteration, metrics);
     if (!rank_.leads()) return;
     if (options_.show_progress &&
-        (stops || metrics.contains("validation_loss") || is_multiple(position_.iteration, recipe_.logger.log_interval)))
-      log::info("{}", progress_line(metrics, position_, length_.iterations));
+        (stops || metrics.contains("validation_loss") || metrics.contains("validation_reward") ||
+         is_multiple(position_.iteration, recipe_.logger.log_interval)))
+      log::info("{}", progress_line(metrics, position_.iteration, length_.iterations));
     if (skipped_in_a_row_ > 0)
       log::warning("iteration {} is skipped, as its loss or gradient is not finite", position_.iteration);
   }
@@ -221,13 +273,16 @@ class Run {
     saved_iteration_ = position_.iteration;
   }
 
-  [[noreturn]] void stop_for_room() {
+  void save_what_is_new() {
     if (saver_ && position_.iteration > saved_iteration_) save();
     if (saver_) saver_->finish();
+  }
+
+  [[noreturn]] void stop_for_room() {
+    save_what_is_new();
     fail(
         "after iteration {}, a rank's experts got {:.1f} times an even share of the tokens, and have room for {}. "
-        "Raise "
-        "model.moe_arrival_factor above that, or set a model.moe_expert_capacity_factor below it, and resume.",
+        "Raise model.moe_arrival_factor above that, or set a model.moe_expert_capacity_factor below it, and resume.",
         position_.iteration, overflow_, recipe_.model.moe_arrival_factor);
   }
 
@@ -266,6 +321,8 @@ class Run {
   Schedule schedule_;
   Trainer trainer_;
   Descriptor lock_;
+  std::optional<servers::TrainerSync> servers_;
+  std::optional<rl::Lessons> lessons_;
   std::optional<Saver> saver_;
   std::optional<Metrics> metrics_;
   std::array<double, 1> peak_{};

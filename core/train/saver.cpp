@@ -98,9 +98,11 @@ Descriptor claim_run_folder(const Job& job) {
       fs::remove_all(run / name);  // a save that was cut short
   }
   // Those of an attempt that saved nothing, or of another program.
-  for (int number = 1; !is_resumed_here && fs::exists(run / "metrics.jsonl"); ++number) {
-    const Path aside = run / fmt::format("metrics.{}.jsonl", number);
-    if (!fs::exists(aside)) fs::rename(run / "metrics.jsonl", aside);
+  for (const std::string log : {"metrics", "completions"}) {
+    for (int number = 1; !is_resumed_here && fs::exists(run / (log + ".jsonl")); ++number) {
+      const Path aside = run / fmt::format("{}.{}.jsonl", log, number);
+      if (!fs::exists(aside)) fs::rename(run / (log + ".jsonl"), aside);
+    }
   }
   if (const uint64_t free = Staging(run / "room", "").free_bytes(); free < bytes_of_a_save(job))
     fail("a save needs {}, and the disk of {} has {} free", format_bytes(bytes_of_a_save(job)), run.string(),

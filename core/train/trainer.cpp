@@ -22,8 +22,9 @@ int micro_batches_of(const Recipe::Train& keys, const parallel::Layout& layout) 
   return static_cast<int>(keys.global_batch_size / at_once);
 }
 
-graph::Runtime runtime_of(Trainer& t, const SampleBounds& sample, const Backend* backend) {
+graph::Runtime runtime_of(Trainer& t, SampleBounds sample, const Backend* backend) {
   const Recipe& recipe = t.job.recipe;
+  sample.tokens += recipe.rolls_out() ? recipe.rollout.max_completion_length : 0;
   const int64_t samples = recipe.train.micro_batch_size;
   if (samples * sample.tokens > 1 << 24)
     fail("a micro-batch of {} x {} tokens is past the limit of 2^24", samples, sample.tokens);
@@ -74,7 +75,8 @@ Trainer::Trainer(const Job& job, const parallel::Layout& layout, int rank, const
       weights(job.graph, placement, job.dtype, executor, collectives),
       low_precision(low_precision_of(job.recipe, job.graph, placement, executor)),
       runtime(runtime_of(*this, bounds, backend)),
-      pipeline(runtime, weights, this->layout, micro_batches, /*trains=*/true),
+      objective(job.recipe.algorithm == "sft" ? nullptr : std::make_unique<rl::Objective>(job)),
+      pipeline(runtime, weights, this->layout, micro_batches, /*trains=*/true, head(0)),
       each_micro_batch(collectives.take_records()) {
   for (const graph::Node& node : job.graph.nodes) {
     if (node.name == "route") routers_.push_back(&node);
@@ -87,7 +89,7 @@ Trainer::Trainer(const Job& job, const parallel::Layout& layout, int rank, const
   steer_routers({});
   if (low_precision) low_precision->end_step(collectives);
   each_step = collectives.take_records();
-  if (validates) validation_.emplace(runtime, weights, this->layout, micro_batches, /*trains=*/false);
+  if (validates) validation_.emplace(runtime, weights, this->layout, micro_batches, /*trains=*/false, head(0));
 }
 
 void Trainer::start(graph::Transport* transport) {
@@ -98,6 +100,7 @@ void Trainer::start(graph::Transport* transport) {
   if (job.means) weights.load(State::mean, job.means, is_trained);
   if (job.variances) weights.load(State::variance, job.variances, is_trained);
   if (low_precision && job.saved_state) load_scales(*job.saved_state, *low_precision);
+  if (objective) objective->load_frozen_head(executor);
   weights.publish();
   executor.synchronize();
 }
@@ -194,10 +197,12 @@ StepResult Trainer::step(const std::vector<Batch>& batches, const Position& posi
   graph::Task task{
       .trains = true, .tally = &tally, .balance_scale = 1 / counts[depths + (runtime.balances_each_sample ? 1 : 2)]};
   for (int64_t depth = 0; depth < depths; ++depth) {
-    const double share = depth == 0 ? 1 : job.recipe.model.mtp_loss_scaling_factor / static_cast<double>(depths - 1);
+    const double mtp_factor = objective ? 0 : job.recipe.model.mtp_loss_scaling_factor;
+    const double share = depth == 0 ? 1 : mtp_factor / static_cast<double>(depths - 1);
     task.loss_scales.push_back(static_cast<float>(share / std::max(counts[depth], 1.0)));
   }
   pipeline.run(batches, [&](int micro_batch) {
+    task.head = head(micro_batch);
     task.seed = job.recipe.train.seed;
     for (const int64_t each : {position.iteration, int64_t{placement.world.own()}, int64_t{micro_batch}})
       task.seed = (task.seed + each + 1) * 0x9e3779b97f4a7c15;
@@ -240,7 +245,7 @@ StepResult Trainer::step(const std::vector<Batch>& batches, const Position& posi
 StepResult Trainer::validate(const std::vector<Batch>& batches) {
   const std::vector<double> counts = count_tokens(batches);
   graph::Tally tally{{0}};
-  validation_->run(batches, [&](int /*micro_batch*/) { return graph::Task{.tally = &tally}; });
+  validation_->run(batches, [&](int micro_batch) { return graph::Task{.tally = &tally, .head = head(micro_batch)}; });
   if (low_precision) low_precision->forget_step();
   executor.synchronize();
   collectives.sum_on_host(placement.world, tally.losses, "the validation loss");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/parallel/pipeline.hpp"
-#include "core/train/job.hpp"
+#include "core/train/rl/objective.hpp"
 
 namespace mbridge::train {
 
@@ -48,12 +48,14 @@ class Trainer {
   graph::ResidentWeights weights;
   std::unique_ptr<graph::LowPrecision> low_precision;
   graph::Runtime runtime;
+  std::unique_ptr<rl::Objective> objective;  // null if the loss is the cross-entropy
   parallel::Pipeline pipeline;
 
   // The collectives of each micro-batch, and those of the step.
   std::vector<graph::Collectives::Record> each_micro_batch, each_step;
 
  private:
+  graph::Task::Head head(int micro_batch) const { return objective ? objective->head(micro_batch) : nullptr; }
   std::vector<double> count_tokens(const std::vector<graph::Batch>& batches);
   double overflow_of(const graph::Tally& tally);
   void sum_squares(double& total);

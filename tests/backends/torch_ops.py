@@ -298,6 +298,17 @@ def linear_loss(s: Settings, t: Tensors) -> Tensors:
     return {"losses": losses, "objective": 0.5 * losses.sum()}
 
 
+def divergence(s: Settings, t: Tensors) -> Tensors:
+    p, q, beta = wide(t["logits"]).log_softmax(-1), wide(t["teacher_logits"]).log_softmax(-1), s["beta"]
+
+    def kl(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return F.kl_div(b, a, reduction="none", log_target=True).sum(-1)
+
+    m = ((1 - beta) * p.exp() + beta * q.exp()).log()
+    losses = kl(q, p) if beta == 0 else kl(p, q) if beta == 1 else beta * kl(q, m) + (1 - beta) * kl(p, m)
+    return {"losses": losses, "objective": 0.5 * losses.sum()}
+
+
 def adamw(s: Settings, t: Tensors) -> Tensors:
     """In place. A step whose gradients are not finite is skipped, as PyTorch's gradient scaler does."""
     master, gradient = t["master"], t["gradient"]
@@ -326,6 +337,7 @@ RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
         attention,
         convolution,
         dispatch,
+        divergence,
         dropout,
         embedding,
         fp8_linear,

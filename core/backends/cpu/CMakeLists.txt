@@ -1,8 +1,9 @@
 # The kernels are compiled once for each instruction set, into a module each. variants.cpp chooses one at run time.
 set(cpu_kernel_sources matrix/dots.cpp matrix/packing.cpp matrix/product.cpp matrix/tiles.cpp kernels/adapters.cpp
   kernels/attention_backward.cpp kernels/attention_forward.cpp kernels/convolution.cpp kernels/cross_entropy.cpp
-  kernels/dispatch.cpp kernels/elementwise.cpp kernels/embedding.cpp kernels/linear.cpp kernels/low_precision.cpp
-  kernels/norm.cpp kernels/optimizer.cpp kernels/router.cpp kernels/scan_backward.cpp kernels/scan_forward.cpp)
+  kernels/dispatch.cpp kernels/divergence.cpp kernels/elementwise.cpp kernels/embedding.cpp kernels/linear.cpp
+  kernels/low_precision.cpp kernels/norm.cpp kernels/optimizer.cpp kernels/router.cpp kernels/scan_backward.cpp
+  kernels/scan_forward.cpp)
 
 add_library(mbridge_cpu_common OBJECT backend.cpp thread_pool.cpp)
 target_link_libraries(mbridge_cpu_common PRIVATE mbridge_backends)

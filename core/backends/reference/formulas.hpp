@@ -106,6 +106,8 @@ void compute(const ops::UpdateScales& op);
 void compute(const ops::QuantizedProduct& op);
 void compute(const ops::CrossEntropy& op);
 void compute(const ops::LinearCrossEntropy& op);
+void compute(const ops::Divergence& op);
+void compute(const ops::DivergenceBackward& op);
 void compute(const ops::SumSquares& op);
 void compute(const ops::SplitMaster& op);
 void compute(const ops::JoinMaster& op);

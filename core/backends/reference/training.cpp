@@ -38,6 +38,19 @@ double value_of(const ops::Quantized& matrix, int64_t row, int64_t column) {
   return at(matrix.codes, row, column) * ops::scale_of(matrix, row, column);
 }
 
+struct DivergenceTerm {
+  double p, loss, pull;
+};
+
+DivergenceTerm term_of(const ops::Divergence& op, int64_t t, int64_t i) {
+  const double p = std::exp(at(op.logits, t, i) - at(op.log_sums, t)),
+               q = std::exp(at(op.teacher_logits, t, i) - at(op.teacher_log_sums, t)), beta = op.beta;
+  if (beta == 0) return {p, q * std::log(q / p), -q};
+  if (beta == 1) return {p, p * std::log(p / q), p * std::log(p / q)};
+  const double m = (1 - beta) * p + beta * q, own = (1 - beta) * p * std::log(p / m);
+  return {p, own + beta * q * std::log(q / m), own};
+}
+
 }  // namespace
 
 void compute(const ops::Quantize& op) {
@@ -88,6 +101,20 @@ void compute(const ops::LinearCrossEntropy& op) {
   compute(head);
   compute(ops::CrossEntropy{logits, op.labels, {}, op.losses, logits, op.gradient_scale});
   compute(ops::LinearBackward{head, logits, op.dx, op.dweight});
+}
+
+void compute(const ops::Divergence& op) {
+  for (int64_t t = 0; t < op.logits.rows; ++t) {
+    at(op.losses, t) = sum(op.logits.width, [&](int64_t i) { return term_of(op, t, i).loss; });
+    at(op.pulls, t) = sum(op.logits.width, [&](int64_t i) { return term_of(op, t, i).pull; });
+  }
+}
+
+void compute(const ops::DivergenceBackward& op) {
+  for_each(op.dlogits, [&](int64_t t, int64_t, int64_t i) {
+    const DivergenceTerm term = term_of(op.forward, t, i);
+    at(op.dlogits, t, i) = op.gradient_scale * (term.pull - term.p * at(op.forward.pulls, t));
+  });
 }
 
 void compute(const ops::SumSquares& op) {

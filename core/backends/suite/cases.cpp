@@ -134,6 +134,9 @@ constexpr const char* in_both_dtypes[] = {
 
     "sharded_loss tokens=9 ids=40008 cut=20000",
     "sharded_loss tokens=11 ids=37 cut=20 pad=1",
+    "divergence tokens=5 ids=20008 beta=0.25",
+    "divergence tokens=7 ids=37 beta=0 pad=1",
+    "divergence tokens=7 ids=104 beta=1 pad=8",
     "linear_loss tokens=70 width=48 ids=520 chunk=32 pad=8",
     "linear_loss tokens=13 width=24 ids=101 frozen=1",
 

@@ -394,6 +394,20 @@ void linear_loss(Case& c, Trial& t) {
   t.forward = {op};
 }
 
+void divergence(Case& c, Trial& t) {
+  const int64_t tokens = c.size("tokens"), ids = c.size("ids");
+  const auto per_token = [&] { return t.temporary(vector_of(tokens), f32); };
+  const ops::Divergence op{t.input("logits", {tokens, 1, ids}, {1.5F}),      per_token(),
+                           t.input("teacher_logits", {tokens, 1, ids}, {2}), per_token(),
+                           t.output("losses", vector_of(tokens), f32),       per_token(),
+                           static_cast<float>(c.number("beta", 0.5))};
+  const Tensor labels = labels_of(t, tokens, ids);
+  t.set_up = {ops::CrossEntropy{op.logits, labels, op.log_sums, per_token()},
+              ops::CrossEntropy{op.teacher_logits, labels, op.teacher_log_sums, per_token()}};
+  t.forward = {op};
+  t.backward = {ops::DivergenceBackward{op, t.output("dlogits", like(op.logits)), 0.5F}};
+}
+
 void adamw(Case& c, Trial& t) {
   const Extents all = vector_of(c.size("count"));
   const auto state = [&](const std::string& name, Draw draw) { return t.updated(t.input(name, all, draw)); };
@@ -429,6 +443,7 @@ void follow_recipe(Case& settings, Trial& trial) {
                                                                       {"attention", attention},
                                                                       {"convolution", convolution},
                                                                       {"dispatch", dispatch},
+                                                                      {"divergence", divergence},
                                                                       {"dropout", dropout},
                                                                       {"embedding", embedding},
                                                                       {"fp8_linear", fp8_linear},

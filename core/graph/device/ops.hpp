@@ -293,6 +293,20 @@ struct LinearCrossEntropy {
   int64_t chunk_tokens = 2048;
 };
 
+// The generalised Jensen-Shannon divergence of p = exp(logits - log_sums) from a teacher's q, with m = (1 - beta) p +
+// beta q: losses = beta KL(q, m) + (1 - beta) KL(p, m). At beta 0 it is KL(q, p), and at 1 KL(p, q). pulls is the sum
+// of p times the loss's slope in p. Both are fp32 [T], and add up over shards of a vocabulary.
+struct Divergence {
+  Tensor logits, log_sums, teacher_logits, teacher_log_sums, losses, pulls;
+  float beta = 0.5F;
+};
+// Reads forward.pulls, of the whole vocabulary. dlogits, which may be logits, is that of gradient_scale * sum(losses).
+struct DivergenceBackward {
+  Divergence forward;
+  Tensor dlogits;
+  float gradient_scale = 1;
+};
+
 // total [1] += the sum of the squares of the fp32 vector x.
 struct SumSquares {
   Tensor x, total;
@@ -322,7 +336,7 @@ using Op = std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Li
                         MicroscaledProduct, RmsNorm, RmsNormBackward, Rope, Activation, ActivationBackward, Attention,
                         AttentionBackward, Route, RouteBackward, PlanDispatch, Dispatch, Combine, CombineBackward,
                         CausalConvolution, CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy,
-                        LinearCrossEntropy, SumSquares, SplitMaster, JoinMaster, AdamW>;
+                        LinearCrossEntropy, Divergence, DivergenceBackward, SumSquares, SplitMaster, JoinMaster, AdamW>;
 
 // The scale of an element. It is the one statement of the layouts in Scaling.
 MBRIDGE_HOST_DEVICE float& scale_of(const Quantized& matrix, int64_t row, int64_t column) {

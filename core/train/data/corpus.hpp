@@ -27,6 +27,7 @@ class Corpus {
   virtual void read(int64_t index, int64_t start, std::span<int32_t> ids, std::span<int32_t> targets) const = 0;
 
   virtual std::string identity() const = 0;
+  virtual std::string_view json(int64_t /*index*/) const { return {}; }  // only of prompts
 };
 
 // What all the files of a run are opened with.
@@ -43,6 +44,9 @@ struct Opening {
 
 // A JSONL or JSON file, through the token cache.
 std::shared_ptr<const Corpus> open_json_corpus(const Path& file, Opening& opening);
+
+// The same, when the context wants prompts. It also has the rows' JSON.
+std::shared_ptr<const Corpus> open_prompt_corpus(const Path& file, Opening& opening);
 
 // Megatron's PREFIX.bin and PREFIX.idx, where they lie.
 std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const Opening& opening);

@@ -35,6 +35,7 @@ std::vector<Path> files_of(const Path& path) {
 }
 
 std::shared_ptr<const Corpus> open_corpus(const Path& path, Opening& opening) {
+  if (opening.context.wants_prompts) return open_prompt_corpus(path, opening);
   if (path.extension() == ".bin" || path.extension() == ".idx")
     return open_megatron_corpus(Path(path).replace_extension(), opening);
   const auto has_sibling = [&](const char* ending) { return exists(Path(path).concat(ending)); };

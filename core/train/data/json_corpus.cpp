@@ -11,6 +11,18 @@ namespace {
 
 constexpr size_t kBatchBytesPerThread = 2 << 20;
 
+// Without labels, all of the row's ids are the prompt. With them, it is what comes before the last answer.
+void cut_to_prompt(TokenRow& row) {
+  std::vector<uint32_t>& words = row.words;
+  if (row.kind == TokenRow::Kind::relabelled) fail("its labels differ from its input_ids, so it has no clear prompt");
+  const auto is_given = [](uint32_t word) { return (word & kNoLoss) != 0; };
+  const auto end = std::find_if(std::find_if_not(words.rbegin(), words.rend(), is_given), words.rend(), is_given);
+  if (end != words.rend()) words.erase(end.base(), words.end());
+  if (words.empty()) fail("the prompt has no tokens");
+  for (uint32_t& word : words) word |= kNoLoss;
+  words.push_back(0);
+}
+
 // Turns a file's rows into tokens. Python is started by the first row that needs it.
 class Encoder {
  public:
@@ -24,6 +36,7 @@ class Encoder {
     parallel_for(rows.size(), opening_.context.threads, [&](size_t i, int) {
       try {
         parsed[i] = read_id_row(rows[i].json);
+        if (parsed[i] && opening_.context.wants_prompts) cut_to_prompt(*parsed[i]);
       } catch (const Error& error) {
         faults[i] = error.what();
       }
@@ -54,8 +67,8 @@ class Encoder {
     if (!opening_.process) opening_.process.emplace(opening_.tokenizer);
     std::string joined;
     for (const RawRow& row : rows) joined.append(row.json) += '\0';
-    const auto [answer, payload] =
-        opening_.process->ask({{"do", "rows"}, {"workers", opening_.context.threads}}, joined);
+    const auto [answer, payload] = opening_.process->ask(
+        {{"do", "rows"}, {"workers", opening_.context.threads}, {"prompts", opening_.context.wants_prompts}}, joined);
     if (answer.contains("bad_row")) fail_at(rows.at(answer["bad_row"]), answer.at("fault").get<std::string>());
     for (const std::string warning : answer.at("warnings")) {
       if (opening_.warnings.insert(warning).second) log::warning("{}: {}", file_, warning);
@@ -87,7 +100,8 @@ class Encoder {
 std::shared_ptr<const Corpus> open_json_corpus(const Path& file, Opening& opening) {
   const DataContext& context = opening.context;
   const FileStamp stamp = stamp_of(file);
-  const std::string name = fmt::format("{}-v{}", scan_file(file, context.threads).fingerprint, kTokenFileVersion);
+  const std::string name = fmt::format("{}-v{}{}", scan_file(file, context.threads).fingerprint, kTokenFileVersion,
+                                       context.wants_prompts ? "-prompts" : "");
   const Path folder = token_cache_folder();
   // Tokens that came from no tokenizer serve every model.
   const auto cached = [&](bool tokenised) {

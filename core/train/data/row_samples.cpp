@@ -69,6 +69,7 @@ void append(const Piece& piece, Sample& sample) {
   sample.ids.insert(sample.ids.end(), ids.begin(), ids.begin() + piece.length);
   sample.labels.insert(sample.labels.end(), targets.begin() + 1, targets.end());
   sample.lengths.push_back(piece.length);
+  sample.row = piece.corpus->json(piece.row);
 }
 
 class RowSamples final : public Samples {

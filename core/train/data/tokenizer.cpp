@@ -13,6 +13,8 @@ std::optional<int32_t> Tokenizer::end_of_text() {
 
 std::vector<int32_t> Tokenizer::stop_tokens() { return fact("stop_tokens"); }
 
+std::vector<std::string> Tokenizer::vocabulary() { return process_.ask({{"do", "vocabulary"}}).head.at("tokens"); }
+
 std::vector<int32_t> Tokenizer::encode(const std::string& text) {
   return process_.ask({{"do", "encode"}}, text).head.at("ids");
 }

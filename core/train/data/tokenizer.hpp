@@ -13,7 +13,8 @@ class Tokenizer {
 
   bool has_chat_template();
   std::optional<int32_t> end_of_text();
-  std::vector<int32_t> stop_tokens();  // that one, and those of generation_config.json
+  std::vector<int32_t> stop_tokens();     // that one, and those of generation_config.json
+  std::vector<std::string> vocabulary();  // by id
 
   std::vector<int32_t> encode(const std::string& text);    // with any start token that the tokenizer adds
   std::vector<int32_t> encode_chat(const Json& messages);  // with the generation prompt

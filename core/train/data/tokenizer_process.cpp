@@ -39,18 +39,27 @@ pid_t spawn(std::vector<std::string> words, int channel) {
   return process;
 }
 
+std::vector<std::string> arguments_of(const TokenizerFiles& files) {
+  if (!holds_tokenizer(files.folder)) fail("{} holds no tokenizer, such as tokenizer.json", files.folder.string());
+  return {absolute(files.folder), files.chat_template};
+}
+
 }  // namespace
 
-TokenizerProcess::TokenizerProcess(const TokenizerFiles& files) {
-  if (!holds_tokenizer(files.folder)) fail("{} holds no tokenizer, such as tokenizer.json", files.folder.string());
+TokenizerProcess::TokenizerProcess(const TokenizerFiles& files)
+    : TokenizerProcess("the tokenizer", "serve.py", arguments_of(files)) {}
+
+TokenizerProcess::TokenizerProcess(std::string purpose, const char* script, const std::vector<std::string>& arguments)
+    : purpose_(std::move(purpose)) {
   const auto chosen = environment("MBRIDGE_PYTHON");
   python_ = chosen ? *chosen : (cache_folder() / "tokenizer/bin/python").string();
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) fail_errno("cannot start the tokenizer");
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) fail_errno("cannot start {}", purpose_);
   socket_ = Descriptor(ends[0]);
   const Descriptor theirs(ends[1]);
-  process_ = spawn({python_, "-B", tokenizer_scripts() / "serve.py", absolute(files.folder), files.chat_template},
-                   theirs.get());
+  std::vector<std::string> words{python_, "-B", tokenizer_scripts() / script};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  process_ = spawn(words, theirs.get());
 }
 
 // It has nothing to save, and may still be loading.
@@ -92,7 +101,7 @@ std::string TokenizerProcess::receive(size_t count) {
 }
 
 void TokenizerProcess::fail_as_ended() const {
-  fail("the tokenizer's process, {}, ended without an answer. {}", python_, kSetUp);
+  fail("{}'s process, {}, ended without an answer. {}", purpose_, python_, kSetUp);
 }
 
 }  // namespace mbridge::train

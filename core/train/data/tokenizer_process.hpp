@@ -7,7 +7,7 @@
 
 namespace mbridge::train {
 
-// The Python process that holds a tokenizer. python/serve.py describes the exchange.
+// The Python process that holds a tokenizer. python/channel.py describes the exchange.
 class TokenizerProcess {
  public:
   struct Message {
@@ -17,6 +17,9 @@ class TokenizerProcess {
 
   // Does not wait for the tokenizer to load.
   explicit TokenizerProcess(const TokenizerFiles& files);
+
+  // One that serves something else than text. `purpose` is for messages.
+  TokenizerProcess(std::string purpose, const char* script, const std::vector<std::string>& arguments);
   ~TokenizerProcess();
   TokenizerProcess(const TokenizerProcess&) = delete;
   TokenizerProcess& operator=(const TokenizerProcess&) = delete;
@@ -29,7 +32,7 @@ class TokenizerProcess {
   std::string receive(size_t count);
   [[noreturn]] void fail_as_ended() const;
 
-  std::string python_;
+  std::string purpose_, python_;
   Descriptor socket_;
   pid_t process_ = 0;
 };

@@ -10,7 +10,7 @@ import numpy
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from assistant_spans import AssistantSpans
-from rows import Chat, Message, Row, Text, read_row
+from rows import Chat, Message, Row, Text, read_prompt, read_row
 from traced_template import Span
 
 # As in token_file.hpp.
@@ -72,9 +72,10 @@ class Encoder:
             return list(self.tokenise(text, self.needs_frame(text))["input_ids"])
         return list(self.plain_backend.encode_batch_fast([text], add_special_tokens=self.needs_frame(text))[0].ids)
 
-    def encode_prompt(self, messages: list[Message]) -> list[int]:
+    def encode_prompt(self, messages: list[Message], **variables: Any) -> list[int]:
         self.require_template()
-        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        options = variables | {"add_generation_prompt": True, "return_dict": False}
+        return list(self.tokenizer.apply_chat_template(messages, **options))
 
     def decode(self, ids: list[int], skip_special: bool) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
@@ -83,7 +84,19 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise ValueError("a chat needs a template, and the tokenizer has none. Give one as dataset.chat_template.")
 
-    def encode_row(self, row: Row) -> bytes:
+    def encode_as_prompt(self, row: Row) -> bytes:
+        """One more token stands for the answer."""
+        prompt = read_prompt(row)
+        ids = (
+            self.encode(prompt) if isinstance(prompt, str) else self.encode_prompt(prompt.messages, **prompt.variables)
+        )
+        if not ids:
+            raise ValueError("the prompt has no tokens")
+        return as_words(MASKED, [*ids, 0], [(len(ids), len(ids) + 1)])
+
+    def encode_row(self, row: Row, as_prompt: bool) -> bytes:
+        if as_prompt:
+            return self.encode_as_prompt(row)
         content = read_row(row)
         if isinstance(content, Chat):
             return self.encode_chat(content)

@@ -25,11 +25,33 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, tools among them
 
 
-def read_row(row: Row) -> Text | Chat:
-    row = without_nulls(row)
+def text_only(row: Row) -> Row:
     for key in ("images", "image", "videos", "audios"):
         if row.get(key):
             raise ValueError(f"the row has {key}, and only text can be trained on")
+    return without_nulls(row)
+
+
+def read_prompt(row: Row) -> str | Chat:
+    """What the model is to continue. A last answer that the row has is left out."""
+    row = text_only(row)
+    if "prompt" in row:
+        content = chat(row, row["prompt"]) if isinstance(row["prompt"], list) else Text(typed(row, "prompt", str))
+    else:
+        content = read_row({"output": ""} | row)
+    if isinstance(content, Text):
+        return content.text
+    if content.messages and content.messages[-1]["role"] == "assistant":
+        if "prompt" in row:
+            raise ValueError("the prompt ends with the assistant's message, and such a start cannot be continued")
+        content.messages.pop()
+    if not content.messages:
+        raise ValueError("the prompt has no messages")
+    return content
+
+
+def read_row(row: Row) -> Text | Chat:
+    row = text_only(row)
     for key in ("messages", "conversations"):
         if key in row:
             return chat(row, typed(row, key, list))

@@ -1,0 +1,45 @@
+"""Answers mbridge's requests.
+
+Standard input is a socket. Each request and each reply is a JSON head and then a payload, both preceded by their
+length in eight bytes. A reply's head has `error` if the request failed, or `lacks` if a package is missing.
+"""
+
+import json
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from io import BufferedRWPair
+from typing import Any
+
+Head = dict[str, Any]
+
+LENGTH = struct.Struct("<Q")
+
+
+def explain(error: Exception) -> str:
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+
+
+def receive(channel: BufferedRWPair) -> bytes:
+    length = channel.read(LENGTH.size)
+    if len(length) < LENGTH.size:
+        raise EOFError
+    return channel.read(LENGTH.unpack(length)[0])
+
+
+def serve(answer: Callable[[Head, bytes], tuple[Head, bytes]], before_errors: str) -> None:
+    channel = socket.socket(fileno=0).makefile("rwb")
+    with suppress(EOFError, ConnectionError):  # mbridge has ended
+        while True:
+            request, payload = json.loads(receive(channel)), receive(channel)
+            try:
+                head, payload = answer(request, payload)
+            except ModuleNotFoundError as error:
+                head, payload = {"lacks": error.name}, b""
+            except Exception as error:
+                head, payload = {"error": before_errors + explain(error)}, b""
+            for part in (json.dumps(head).encode(), payload):
+                channel.write(LENGTH.pack(len(part)))
+                channel.write(part)
+            channel.flush()
