@@ -211,23 +211,25 @@ class FarDevice final : public Backend {
   };
 };
 
+// Two of the ranks are as if each had a machine of its own.
 TEST(LiveModel, ShardsWithGapsOnADeviceAreLoadedAndStreamedToIt) {
   const Folder folder;
   const train::Job job = job_of(folder, {"train.seed=1"});
   const Values expected = values_of(*job.model.hf_view());
-  parallel::run_on_threads(2, kPatience, [&](int rank, graph::Transport& transport) {
+  parallel::run_on_threads(4, kPatience, [&](int rank, graph::Transport& transport) {
     FarDevice device;
     std::vector<Buffer> memory;
     std::vector<Shard> shards;
     for (const TensorInfo& parameter : job.model.description.parameters()) {
       const int last = parameter.shape.rank() - 1;
       Box box = Box::whole(parameter.shape);
-      box.offset[last] = rank * (box.size[last] /= 2);
+      box.offset[last] = rank % 2 * (box.size[last] /= 2);
       std::byte* data = memory.emplace_back(device.allocate(element_count(parameter.shape) * 2, Memory::device)).get();
       shards.push_back(
-          {parameter.name, parameter.shape, box, Strided::dense(data, DType::bf16, parameter.shape), true});
+          {parameter.name, parameter.shape, box, Strided::dense(data, DType::bf16, parameter.shape), true, rank > 1});
     }
-    const LiveModel model(job.model, shards, Naming::parameters, {{{0, 1}, rank}, &transport, &device});
+    const LiveModel model(job.model, shards, Naming::parameters,
+                          {{{0, 1, 2, 3}, rank}, &transport, &device, /*shares_memory=*/rank == 0 || rank == 3});
     model.load(job.model);
     EXPECT_TRUE(drain(*model.stream({.bucket_bytes = 30'000})) == expected);
 

@@ -21,6 +21,7 @@ class EncodedSource final : public Source {
 
   // The tensor of the values that one is made from. It must not be an extra.
   size_t value_of(size_t tensor) const;
+  bool is_plain(size_t tensor) const { return parts_[tensor].role == Role::plain; }
 
   // From now on a read needs no other tensor of the values, unless the format has an outer scale.
   void read_no_weight_ahead() const { encoder_.read_no_weight_ahead(); }

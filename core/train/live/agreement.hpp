@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/base/error.hpp"
+#include "core/base/text.hpp"
 #include "core/graph/transport.hpp"
 
 namespace mbridge::live {
@@ -12,7 +13,8 @@ namespace mbridge::live {
 struct Ranks {
   graph::Group world;
   graph::Transport* transport = nullptr;
-  Backend* backend = nullptr;  // of the shards that are on a device
+  Backend* backend = nullptr;                                        // of the shards that are on a device
+  bool shares_memory = environment("MBRIDGE_SHARED_MEMORY") != "0";  // with the ranks of this machine
 
   // Peers are places in `world`. It fails with Disagreement.
   void exchange(graph::Collective messages) const;

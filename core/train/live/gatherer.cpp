@@ -2,18 +2,17 @@
 
 #include <sched.h>
 
-#include <map>
-#include <numeric>
+#include <bit>
 
-#include "core/backends/host_memory.hpp"
 #include "core/base/threads.hpp"
 
 namespace mbridge::live {
 namespace {
 
 constexpr int kMostThreads = 16;  // more do not copy faster
+constexpr uint64_t kLeastStaging = 32 << 20;
 
-uint64_t staged_bytes(const Box& box, DType dtype) { return round_up(element_count(box.size) * size_of(dtype), 4); }
+uint64_t staged_bytes(const Box& box, DType dtype) { return round_up(element_count(box.size) * size_of(dtype), 64); }
 
 }  // namespace
 
@@ -28,49 +27,57 @@ Gatherer::Gatherer(std::shared_ptr<const Holdings> holdings) : holdings_(std::mo
   if (holdings_->is_on_device()) stream_ = ranks().backend->make_stream();
 }
 
-void Gatherer::reserve(uint64_t bytes) {
-  if (bytes <= capacity_) return;
-  release();
-  staging_ = stream_ ? ranks().backend->allocate(bytes, Memory::pinned) : allocate_on_host(bytes);
-  capacity_ = bytes;
-}
-
-graph::Collective Gatherer::pack(std::span<const uint32_t> units, bool to_every_rank, int threads) {
-  const std::vector<Holdings::Part>& parts = holdings_->parts();
-  std::map<uint32_t, Parcel> parcels;  // by holders
-  for (const uint32_t unit : units) {
-    const DType dtype = tensor(holdings_->tensor_of(unit)).dtype;
-    for (auto [part, last] = holdings_->parts_of(unit); part < last; ++part) {
-      Parcel& parcel = parcels[parts[part].holders];
-      parcel.parts.emplace_back(part, dtype);
-      parcel.bytes += staged_bytes(parts[part].box, dtype);
+Gatherer::Parcels Gatherer::parcels_of(std::span<const Need> needs) const {
+  Parcels parcels;
+  for (const Need& need : needs) {
+    const DType dtype = tensor(holdings_->tensor_of(need.unit)).dtype;
+    for (auto [part, last] = holdings_->parts_of(need.unit); part < last; ++part) {
+      Box box = holdings_->parts()[part].box;
+      const int64_t end = std::min(box.offset[0] + box.size[0], need.end);
+      box.offset[0] = std::max(box.offset[0], need.begin);
+      box.size[0] = end - box.offset[0];
+      if (box.size[0] <= 0) continue;
+      Parcel& parcel = parcels[holdings_->parts()[part].holders];
+      parcel.boxes.push_back({part, box, Strided::dense(nullptr, dtype, box.size)});
+      parcel.bytes += staged_bytes(box, dtype);
     }
   }
-  reserve(std::accumulate(parcels.begin(), parcels.end(), uint64_t{0},
-                          [](uint64_t bytes, const auto& entry) { return bytes + entry.second.bytes; }));
-  staged_.clear();
+  return parcels;
+}
 
-  const int self = ranks().world.index, readers = to_every_rank ? ranks().world.size() : 1;
+// The reader itself, or else a rank of its machine, or else any.
+int Gatherer::sender_to(int reader, const std::vector<int>& holders) const {
+  if (std::binary_search(holders.begin(), holders.end(), reader)) return reader;
+  const auto near = std::ranges::find_if(holders, [&](int holder) { return staging_->can_read(reader, holder); });
+  return near != holders.end() ? *near : holders[reader % holders.size()];
+}
+
+// A parcel has the same place in the staging of every rank.
+graph::Collective Gatherer::pack(Parcels parcels, int readers, int threads) {
+  const int self = ranks().world.index;
   graph::Collective messages{.purpose = "its part of the weights"};
   std::vector<std::pair<HeldBox, Strided>> copies;
-  std::byte* next = staging_.get();
-  for (const auto& [number, parcel] : parcels) {
-    const std::vector<int>& holders = holdings_->holders(number);
-    const auto holds = [&](int rank) { return std::binary_search(holders.begin(), holders.end(), rank); };
-    bool travels = false;
+  staged_.clear();
+  uint64_t end = ++turn_ % 2 * (staging_->size() / 2);
+  for (auto& [number, parcel] : parcels) {
+    const uint64_t start = std::exchange(end, end + parcel.bytes);
+    int source = -1;  // whose staging this rank reads
+    bool packs = false;
     for (int reader = 0; reader < readers; ++reader) {
-      const int sender = holders[reader % holders.size()];
-      if (holds(reader) || (self != sender && self != reader)) continue;
-      (self == sender ? messages.sends : messages.receives)
-          .push_back({self == sender ? reader : sender, next, parcel.bytes});
-      travels = true;
+      const int sender = sender_to(reader, holdings_->holders(number));
+      const bool is_near = staging_->can_read(reader, sender);
+      packs |= sender == self && (reader != self || stream_);
+      if (reader == self && (sender != self || stream_)) source = is_near ? sender : self;
+      if (!is_near && sender == self) messages.sends.push_back({reader, staging_->own() + start, parcel.bytes});
+      if (!is_near && reader == self) messages.receives.push_back({sender, staging_->own() + start, parcel.bytes});
     }
-    if (!travels && !(stream_ && holds(self) && self < readers)) continue;
-    for (const auto& [index, dtype] : parcel.parts) {
-      const Holdings::Part& part = parts[index];
-      if (part.own >= 0)
-        copies.emplace_back(holdings_->own()[part.own].part(part.box), Strided::dense(next, dtype, part.box.size));
-      staged_[index] = std::exchange(next, next + staged_bytes(part.box, dtype));
+    if (!packs && source < 0) continue;
+    std::byte* next = staging_->of(packs ? self : source) + start;
+    for (Staged& staged : parcel.boxes) {
+      staged.memory.data = std::exchange(next, next + staged_bytes(staged.box, staged.memory.dtype));
+      staged_.emplace(staged.part, staged);
+      if (packs)
+        copies.emplace_back(holdings_->own()[holdings_->parts()[staged.part].own].part(staged.box), staged.memory);
     }
   }
   parallel_for(copies.size(), stream_ ? 1 : threads,
@@ -79,21 +86,29 @@ graph::Collective Gatherer::pack(std::span<const uint32_t> units, bool to_every_
   return messages;
 }
 
-void Gatherer::gather(std::span<const uint32_t> units, bool to_every_rank, const std::string& subject, int threads) {
-  graph::Collective messages;
-  try {
-    ranks().together(subject, [&] { messages = pack(units, to_every_rank, threads); });
-  } catch (const std::exception& error) {
-    throw Disagreement(error.what());
+void Gatherer::gather(std::span<const Need> needs, bool to_every_rank, const std::string& subject, int threads) try {
+  Parcels parcels = parcels_of(needs);
+  uint64_t bytes = kLeastStaging, total = 0;
+  for (const auto& [number, parcel] : parcels) bytes = std::max(bytes, total += parcel.bytes);
+  if (!staging_ || staging_->size() < 2 * bytes) {
+    ranks().agree(subject);
+    staging_.emplace(ranks(), 2 * std::bit_ceil(bytes));
   }
+  graph::Collective messages;
+  ranks().together(subject,
+                   [&] { messages = pack(std::move(parcels), to_every_rank ? ranks().world.size() : 1, threads); });
   ranks().exchange(std::move(messages));
+} catch (const std::exception& error) {
+  throw Disagreement(error.what());
 }
 
-void Gatherer::gather_tensor(size_t tensor, int threads) {
-  const auto [first, last] = holdings_->units_of(tensor, Box::whole(this->tensor(tensor).shape));
-  std::vector<uint32_t> units(last - first);
-  std::iota(units.begin(), units.end(), first);
-  gather(units, /*to_every_rank=*/true, this->tensor(tensor).name, threads);
+void Gatherer::gather_tensors(size_t first, size_t last, int threads) {
+  std::vector<Need> needs;
+  for (size_t i = first; i < last; ++i) {
+    for (auto [unit, end] = holdings_->units_of(i, Box::whole(tensor(i).shape)); unit < end; ++unit)
+      needs.push_back({unit});
+  }
+  gather(needs, /*to_every_rank=*/true, tensor(first).name, threads);
 }
 
 void Gatherer::read(size_t tensor, const Box& box, const Strided& out) const {
@@ -110,9 +125,9 @@ void Gatherer::read(size_t tensor, const Box& box, const Strided& out) const {
       continue;
     }
     const auto staged = staged_.find(index);
-    if (staged == staged_.end()) fail("{} was read before it was gathered", this->tensor(tensor).name);
-    const Strided from = Strided::dense(staged->second, this->tensor(tensor).dtype, part.box.size);
-    copy_box(common.size, from.from(difference(common.offset, part.box.offset)), to);
+    if (staged == staged_.end() || !contains(staged->second.box, common))
+      fail("{} was read before it was gathered", this->tensor(tensor).name);
+    copy_box(common.size, staged->second.memory.from(difference(common.offset, staged->second.box.offset)), to);
   }
 }
 

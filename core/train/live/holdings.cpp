@@ -16,10 +16,6 @@ bool is_one_run(const Dims& size, const Strided& first, const Strided& second) {
   return first.dtype == second.dtype && axes.size.rank() == 1 && axes.major[0] == 1 && axes.minor[0] == 1;
 }
 
-bool contains(const Box& outer, const Box& inner) {
-  return overlaps(outer, inner) && intersection(outer, inner) == inner;
-}
-
 }  // namespace
 
 HeldBox HeldBox::part(const Box& within) const {
@@ -152,11 +148,6 @@ std::pair<uint32_t, uint32_t> Holdings::units_of(size_t tensor, const Box& box) 
 
 size_t Holdings::tensor_of(uint32_t unit) const {
   return std::upper_bound(first_units_.begin(), first_units_.end(), unit) - first_units_.begin() - 1;
-}
-
-uint64_t Holdings::bytes_of(uint32_t unit) const {
-  const HeldTensor& tensor = tensors_[tensor_of(unit)];
-  return tensor.bytes() / (tensor.has_experts ? tensor.shape[0] : 1);
 }
 
 }  // namespace mbridge::live

@@ -8,6 +8,10 @@
 
 namespace mbridge::live {
 
+inline bool contains(const Box& outer, const Box& inner) {
+  return overlaps(outer, inner) && intersection(outer, inner) == inner;
+}
+
 // A box of a numbered tensor, in this rank's memory.
 struct HeldBox {
   size_t tensor;
@@ -49,7 +53,6 @@ class Holdings {
   // The units [first, last) that a box of a tensor touches.
   std::pair<uint32_t, uint32_t> units_of(size_t tensor, const Box& box) const;
   size_t tensor_of(uint32_t unit) const;
-  uint64_t bytes_of(uint32_t unit) const;
 
   // The numbers [first, last) of the parts of a unit.
   std::pair<uint32_t, uint32_t> parts_of(uint32_t unit) const { return {first_parts_[unit], first_parts_[unit + 1]}; }

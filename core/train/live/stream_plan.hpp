@@ -1,15 +1,16 @@
 #pragma once
 
+#include "core/train/live/gatherer.hpp"
 #include "core/train/live/weight_stream.hpp"
 
 namespace mbridge::live {
 
 // What a stream will do, worked out from shapes alone.
 struct StreamPlan {
-  // Tensors [first, last) of one bucket, and the gatherer's units that they are made of.
+  // Boxes of the tensors of one bucket, and what must be gathered for them.
   struct Round {
-    size_t first, last;
-    std::vector<uint32_t> units;
+    std::vector<std::pair<size_t, Box>> boxes;
+    std::vector<Need> needs;
   };
 
   StreamPlan(StreamParts parts, const StreamOptions& options);

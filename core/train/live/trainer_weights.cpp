@@ -105,7 +105,7 @@ class GatheredInTurn final : public Source {
     while (current_ != tensor) {
       reading.unlock();
       if (const std::lock_guard alone(mutex_); current_ != tensor) {
-        gatherer_->gather_tensor(tensor, copying_threads(0));
+        gatherer_->gather_tensors(tensor, tensor + 1, copying_threads(0));
         current_ = tensor;
       }
       reading.lock();

@@ -93,9 +93,9 @@ struct WeightStream::State {
       on_host = options.device->allocate(host_bytes = std::max(layout.bytes, plan.usual_bytes), Memory::pinned);
     }
     for (const StreamPlan::Round& round : plan.rounds[bucket.index]) {
-      const std::string subject = fmt::format("{} (stream {}, for {})", plan.source().tensor(round.first).name,
+      const std::string subject = fmt::format("{} (stream {}, for {})", plan.source().tensor(round.boxes[0].first).name,
                                               plan.fingerprint, options.every_rank_receives ? "all" : "rank 0");
-      plan.gathers ? plan.parts.gatherer->gather(round.units, options.every_rank_receives, subject, threads())
+      plan.gathers ? plan.parts.gatherer->gather(round.needs, options.every_rank_receives, subject, threads())
                    : ranks.agree(subject);
       if (receives()) read(round, layout, is_staged ? on_host.get() : bucket.data);
     }
@@ -109,11 +109,11 @@ struct WeightStream::State {
   void read(const StreamPlan::Round& round, const BucketPlan& layout, std::byte* data) const {
     const Source& source = plan.source();
     std::vector<std::pair<size_t, Box>> tiles;
-    for (size_t i = round.first; i < round.last; ++i) {
+    for (const auto& [index, box] : round.boxes) {
+      const size_t i = index;
       const TensorInfo& tensor = source.tensor(i);
       if (tensor.bytes() == 0) continue;
-      for_each_tile(Box::whole(tensor.shape), kTileBytes / size_of(tensor.dtype),
-                    [&](const Box& tile) { tiles.emplace_back(i, tile); });
+      for_each_tile(box, kTileBytes / size_of(tensor.dtype), [&](const Box& tile) { tiles.emplace_back(i, tile); });
     }
     parallel_for(tiles.size(), threads(), [&](size_t index, int /*worker*/) {
       throw_if_interrupted();

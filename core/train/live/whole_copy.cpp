@@ -2,8 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <numeric>
-
 #include "core/train/live/gatherer.hpp"
 
 namespace mbridge::live {
@@ -43,10 +41,7 @@ class MemoryFile final : public StoredSource {
 
 Checkpoint whole_copy(std::shared_ptr<const Holdings> holdings, std::string name) {
   Gatherer gatherer(std::move(holdings));
-  const size_t last = gatherer.tensors().size() - 1;
-  std::vector<uint32_t> units(gatherer.holdings().units_of(last, Box::whole(gatherer.tensor(last).shape)).second);
-  std::iota(units.begin(), units.end(), 0);
-  gatherer.gather(units, /*to_every_rank=*/true, name, copying_threads(0));
+  gatherer.gather_tensors(0, gatherer.tensors().size(), copying_threads(0));
   const auto file = std::make_shared<MemoryFile>(gatherer);
   return {.name = std::move(name), .folder = file->path(), .format = "memory", .is_megatron = true, .stored = file};
 }
