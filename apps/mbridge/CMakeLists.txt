@@ -1,7 +1,7 @@
 add_executable(mbridge
   command.cpp dry_run.cpp export.cpp flags.cpp generate.cpp import.cpp inspect.cpp job.cpp logits.cpp main.cpp
-  merge_lora.cpp plugins.cpp quantize.cpp running.cpp selftest.cpp strip.cpp train.cpp verify.cpp)
-target_link_libraries(mbridge PRIVATE mbridge_selftest mbridge_train CLI11::CLI11)
+  merge_lora.cpp plugins.cpp quantize.cpp running.cpp selftest.cpp strip.cpp sync.cpp train.cpp verify.cpp)
+target_link_libraries(mbridge PRIVATE mbridge_selftest mbridge_run CLI11::CLI11)
 set_target_properties(mbridge PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 install(TARGETS mbridge RUNTIME DESTINATION bin)
 install(FILES ../compare_logits.py DESTINATION share/mbridge)

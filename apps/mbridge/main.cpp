@@ -12,6 +12,7 @@ void add_inspect(Command& program);
 void add_logits(Command& program);
 void add_generate(Command& program);
 void add_train(Command& program);
+void add_sync(Command& program);
 void add_plugins(Command& program);
 void add_selftest(Command& program);
 }  // namespace mbridge::app
@@ -21,7 +22,7 @@ int main(int argc, char** argv) {
   mbridge::keep_heaps_small();
   return run_program(argc, argv, [](Command& program) {
     for (const auto add : {add_import, add_export, add_merge_lora, add_quantize, add_strip, add_verify, add_inspect,
-                           add_logits, add_generate, add_train, add_plugins, add_selftest})
+                           add_logits, add_generate, add_train, add_sync, add_plugins, add_selftest})
       add(program);
   });
 }
