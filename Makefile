@@ -53,6 +53,7 @@ fuzz: configure python
 	done
 
 lint: python configure
+	$(BUILD) --target python_package
 	@third_party/install_packages.sh lint
 	PATH="$(CACHE)/python/bin:$$PATH" JOBS=$(JOBS) .ci/lint
 

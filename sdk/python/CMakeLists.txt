@@ -15,6 +15,7 @@ nanobind_add_module(python_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMA
   bindings/network.cpp
   bindings/pretrained.cpp
   bindings/servers.cpp
+  bindings/session.cpp
   bindings/streams.cpp
   bindings/ranks.cpp
 )

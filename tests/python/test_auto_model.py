@@ -1,15 +1,20 @@
 """AutoModelForCausalLM beside transformers' own model, on the same weights and batches."""
 
 import copy
+import os
 import pickle
+import signal
+import threading
+import time
 
 import mbridge_native
-import models
 import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
+
+import models
 
 pytestmark = pytest.mark.filterwarnings("error:.*mbridge's kernels")
 
@@ -169,7 +174,7 @@ def test_bf16_is_as_close_to_fp32_as_transformers_is(pair, dtype):
     assert errors[1] / 4 < errors[0] < errors[1] * 2
 
 
-def train(auto_class, folder, output, resume=None):
+def train(auto_class, folder, output, resume=None, **options):
     model = auto_class.from_pretrained(folder, dtype=torch.float32)
     rows = [{"input_ids": tokens(1, 6 + seed % 17, seed)[0].tolist()} for seed in range(48)]
     collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(folder), False)
@@ -178,7 +183,9 @@ def train(auto_class, folder, output, resume=None):
     optimizer = {"learning_rate": 3e-3, "weight_decay": 0.5, "max_grad_norm": 0.7, "adam_epsilon": 1e-6}
     trainer = transformers.Trainer(
         model,
-        transformers.TrainingArguments(output, **steps, **sizes, **optimizer, use_cpu=True, disable_tqdm=True),
+        transformers.TrainingArguments(
+            output, **steps, **sizes, **optimizer, **options, use_cpu=True, disable_tqdm=True
+        ),
         collator,
         rows,
         rows[:7],
@@ -200,6 +207,14 @@ def test_a_trainer_script_gives_the_same_run_and_resumes(hf_model, tmp_path, mod
     _, resumed = train(mbridge_native.AutoModelForCausalLM, folder, tmp_path / "again", tmp_path / "ours/checkpoint-3")
     _, expected = train(transformers.AutoModelForCausalLM, folder, tmp_path / "too", tmp_path / "theirs/checkpoint-3")
     assert resumed == pytest.approx(expected, rel=2e-4)
+
+
+def test_a_trainer_script_in_mixed_precision(hf_model, tmp_path):
+    folder = hf_model("qwen3")
+    models.write_tokenizer(folder)
+    _, expected = train(transformers.AutoModelForCausalLM, folder, tmp_path / "theirs", bf16=True)
+    ours, log = train(mbridge_native.AutoModelForCausalLM, folder, tmp_path / "ours", bf16=True)
+    assert log == pytest.approx(expected, rel=1e-2) and ours.fallback_reason is None
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
@@ -292,3 +307,23 @@ def test_ids_outside_the_vocabulary_are_refused(pair):
         ours(tokens() + 2**32)
     with pytest.raises(IndexError, match="labels"):
         ours(tokens(), labels=tokens() + models.VOCAB)
+
+
+def test_a_pass_lets_other_threads_run_and_stops_at_ctrl_c(pair):
+    ours, theirs = pair("llama", num_hidden_layers=24)
+    ours.requires_grad_(False)(tokens(8, 2048), logits_to_keep=1)
+    start = time.process_time()
+    ours(tokens(8, 2048), logits_to_keep=1)
+    whole = time.process_time() - start
+
+    def interrupt():
+        while time.process_time() - start < whole / 4:
+            time.sleep(0.002)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    start = time.process_time()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        ours(tokens(8, 2048), logits_to_keep=1)
+    assert time.process_time() - start < whole * 0.6
+    assert_same_step(ours.requires_grad_(), theirs, input_ids=tokens(), labels=tokens())

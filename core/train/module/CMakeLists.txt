@@ -1,1 +1,1 @@
-mbridge_library(module SOURCES device.cpp links.cpp network.cpp runner.cpp USES mbridge_live)
+mbridge_library(module SOURCES device.cpp links.cpp network.cpp runner.cpp session.cpp USES mbridge_live)

@@ -15,6 +15,7 @@ namespace mbridge::python {
 void bind_errors(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_network(nb::module_& module);
+void bind_session(nb::module_& module);
 void bind_pretrained(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_live_model(nb::module_& module);
@@ -24,11 +25,13 @@ void bind_servers(nb::module_& module);
 NB_MODULE(_core, module) {
   using namespace mbridge::python;
   mbridge::set_installation(boost::dll::this_line_location().parent_path().string());
+  nb::set_leak_warnings(false);  // PyTorch keeps some objects until the process ends
   module.def("version", &mbridge::version);
   for (const auto bind : {
            bind_errors,
            bind_ranks,
            bind_network,
+           bind_session,
            bind_pretrained,
            bind_streams,
            bind_live_model,

@@ -5,7 +5,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -19,7 +19,7 @@ from ._shards import Tensors
 from ._weights import Shard
 from .auto_bridge import AutoBridge, refuse
 
-Model = transformers.PreTrainedModel
+Model: TypeAlias = transformers.PreTrainedModel
 DTYPES = {torch.float32, torch.bfloat16}
 UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "ignore_index"}
 UNDERSTOOD |= {"num_items_in_batch", "use_cache", "logits_to_keep", "return_dict", "token_type_ids"}
@@ -147,7 +147,7 @@ class NativeCausalLM:
         values = [shard.value(tensors) for shard in engine.shards]
         engine.wait_for_torch()
         is_copy = engine.ranks.size == 1 and torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
-        yield [(*box, is_replica or is_copy) for *box, is_replica in engine.network.live_shards(values)]  # type: ignore[misc]
+        yield [(*box, is_replica or is_copy) for *box, is_replica in engine.network.live_shards(values)]
         if writes:
             for shard, value in zip(engine.shards, values, strict=True):
                 shard.write_back(value, tensors)
@@ -218,11 +218,12 @@ class NativeCausalLM:
 
 
 @functools.cache
-def native_class(stock: type[Model]) -> type[Model]:
+def native_class(stock: type) -> type:
     """It has the names and the signature of the stock class, by which transformers looks up what a model can do."""
-    signature = inspect.signature(stock.forward)
+    original = inspect.getattr_static(stock, "forward")
+    signature = inspect.signature(original)
 
-    @functools.wraps(stock.forward)
+    @functools.wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Any:
         inputs = signature.bind(*args, **kwargs).arguments
         model, rest = inputs.pop("self"), inputs.pop("kwargs", {})
@@ -232,5 +233,5 @@ def native_class(stock: type[Model]) -> type[Model]:
     return type(stock.__name__, (NativeCausalLM, stock), body)
 
 
-def new_model(stock: type[Model]) -> Model:
+def new_model(stock: type) -> Model:
     return object.__new__(native_class(stock))

@@ -21,11 +21,6 @@ def resolved(value: Any) -> Any:
 
 @dataclass
 class Output(MoeCausalLMOutputWithPast):  # type: ignore[misc]
-    def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            if value is not None:
-                self[name] = value
-
     def __getattribute__(self, name: str) -> Any:
         return resolved(super().__getattribute__(name))
 

@@ -38,7 +38,7 @@ def adopt(model: Model, native: Native) -> None:
     engine, tensors = native.engine_for(model)
     for shard in engine.shards:
         shard.share(tensors)
-    model.__class__, model._native = native_class(type(model)), native
+    model.__class__, model._native = native_class(model.__class__), native
 
 
 def upgraded(model: Model) -> Model:
