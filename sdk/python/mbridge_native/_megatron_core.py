@@ -64,7 +64,9 @@ class MegatronModel:
         self.config = self.chunks[0].config
         self.adapter_name = adapter_name
         self.has_mtp = bool(getattr(self.config, "mtp_num_layers", None))
-        self.adapter = None if content == _core.Content.model else self.adapter_settings(content)
+        self.writes = writes
+        self.takes_adapter = content != _core.Content.model
+        self.adapter = self.adapter_settings(content) if self.takes_adapter else None
         self.shards: list[Shard] = []
         self.entries: list[tuple[Any, str, Any, Any]] = []
         for chunk in self.chunks:
@@ -98,6 +100,7 @@ class MegatronModel:
         if content == _core.Content.merged and True in merged:
             if False in merged:
                 raise _core.UsageError("only some layers have their adapter merged into their weights")
+            self.takes_adapter = False
             return None
         if len(found) > 1:
             raise _core.UsageError(f"the adapter's layers differ in their alpha or dropout: {sorted(found)}")
@@ -107,23 +110,29 @@ class MegatronModel:
         """The key as a checkpoint of the model or its adapter has it, or None for what this call leaves alone."""
         key = key.replace(".base_layer.", ".")
         if ".adapter." in key:
-            return key if self.adapter else None
+            return key if self.takes_adapter else None
         if ".original_module." in key:
-            is_replaced = not self.adapter and key.partition(".original_module.")[0] in saved_modules
-            return None if is_replaced else key.replace(".original_module.", ".")
+            is_replaced = key.partition(".original_module.")[0] in saved_modules
+            return (
+                None
+                if is_replaced and not (self.takes_adapter or self.writes)
+                else key.replace(".original_module.", ".")
+            )
         part = PEFT_PART.search(key)
         if part is None:
             return key
-        if part[2] != self.adapter_name or not (self.adapter or part[1] == "modules_to_save"):
+        if part[2] != self.adapter_name or not (self.takes_adapter or part[1] == "modules_to_save"):
             return None
-        return key.replace(part[0], f".{part[1]}.default" if self.adapter else "")
+        return key.replace(part[0], f".{part[1]}.default" if self.takes_adapter else "")
 
     def add_chunk(self, chunk: Any) -> None:
         state = {name: entry for name, entry in chunk.sharded_state_dict().items() if "_extra_state" not in name}
         saved = f".modules_to_save.{self.adapter_name}."
         saved_modules = {entry.key.partition(saved)[0] for name, entry in state.items() if saved in name}
+        # Mcore-Bridge lists a head that is trained in full once more, under its plain name.
+        repeated = {f"{name.partition('.modules_to_save.')[0]}.weight" for name in state if ".modules_to_save." in name}
         for name, entry in state.items():
-            if not isinstance(getattr(entry, "data", None), torch.Tensor):
+            if name in repeated or not isinstance(getattr(entry, "data", None), torch.Tensor):
                 continue
             require_plain(name, entry.data)
             built = entry.build() if hasattr(entry, "build_fn") else entry
@@ -131,6 +140,8 @@ class MegatronModel:
             for piece in leaves(built):
                 if key := self.stored_key(piece.key, saved_modules):
                     is_replica = any(piece.replica_id) if isinstance(piece.replica_id, tuple) else piece.replica_id != 0
+                    # A load of the base fills both a module and the copy of it that is trained.
+                    is_replica |= self.writes and not self.takes_adapter and saved in name
                     self.shards.append((key, piece.global_shape, piece.global_offset, piece.data.detach(), is_replica))
             if len(self.shards) > before:
                 self.entries.append((chunk, name, entry, built))

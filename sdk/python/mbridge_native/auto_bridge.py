@@ -28,6 +28,8 @@ class NativeModel(Protocol):
     def live_shards(self, writes: bool) -> contextlib.AbstractContextManager[list[Shard]]:
         """This rank's boxes of Megatron's parameters. With `writes`, they hold new weights when the context ends."""
 
+    def weight_stream(self, options: _core.StreamOptions) -> _core.WeightStream: ...
+
 
 def refuse(**arguments: object) -> None:
     if given := [name for name, value in arguments.items() if value]:
@@ -238,6 +240,10 @@ class AutoBridge:
         refuse(converter=converter)
         if not peft_format:
             return self._load(mg_models, hf_model_dir, adapter_name)
+        if native_of(mg_models):
+            raise UsageError(
+                'a provider\'s model takes an adapter when it is made: set provider.recipe["peft.adapter"]'
+            )
         with self._live(mg_models, Content.adapter, adapter_name, writes=True) as (live, _):
             return live.load_adapter(os.fspath(hf_model_dir))
 
@@ -278,6 +284,8 @@ class AutoBridge:
         self, model: Any, options: _core.StreamOptions, adapter_name: str = "default"
     ) -> _core.WeightStream:
         """What all exports and saves, and a sync to a server, are made of."""
+        if native := native_of(model):
+            return native.weight_stream(options)
         with self._live(model, options.content, adapter_name, writes=False) as (live, _):
             return live.stream(options)
 
@@ -308,7 +316,7 @@ class AutoBridge:
         if native := native_of(model):
             with native.live_shards(writes) as shards:
                 with step:
-                    described = describe(any(shard[0].startswith("mtp.") for shard in shards))
+                    described = describe(has_mtp=True)
                 yield _core.LiveModel(described, shards, ranks, _core.Naming.parameters), described
             return
         with step:
