@@ -148,8 +148,29 @@ def test_the_kernels_see_every_change_to_a_parameter(pair, model_type):
     assert_same_step(ours, theirs, input_ids=tokens() + 5, labels=tokens() + 5)
 
 
+def test_parameters_in_an_optimizers_own_buffer_stay_there(pair):
+    ours, theirs = pair()
+    for model in ours, theirs:
+        flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        torch.nn.utils.vector_to_parameters(flat, model.parameters())
+        model.to("cpu")(tokens())
+        flat.mul_(1.25)
+    assert_same_step(ours, theirs, input_ids=tokens(), labels=tokens())
+
+
+def test_a_call_with_other_weights_does_not_disturb_a_waiting_pass(pair):
+    ours, theirs = pair("gpt_oss")
+    for model in ours, theirs:
+        loss = model(tokens(), labels=tokens()).loss
+        torch.func.functional_call(
+            model, {name: 2 * value.detach() for name, value in model.named_parameters()}, tokens()
+        )
+        loss.backward()
+    assert_same_gradients(ours, theirs)
+
+
 def test_parameters_are_the_memory_that_the_kernels_read(pair):
-    ours, _ = pair()
+    ours = pair(dtype=torch.bfloat16)[0].float()
     engine, tensors = ours._native.engine_for(ours)
     values = [shard.value(tensors, torch.float32) for shard in engine.shards]
     assert sum(map(len, values)) == ours.num_parameters()
@@ -237,6 +258,14 @@ def test_the_bridge_loads_and_exports_it(hf_model, model_type):
     torch.testing.assert_close(ours.state_dict(), expected, atol=0, rtol=0)
 
 
+def test_the_bridge_saves_one_whose_vocabulary_has_grown(pair, tmp_path):
+    ours, _ = pair()
+    ours.resize_token_embeddings(models.VOCAB + 5, mean_resizing=False)
+    mbridge_native.AutoBridge.from_hf_pretrained(ours.name_or_path).save_hf_pretrained(ours, tmp_path / "saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(saved.state_dict(), ours.state_dict(), atol=0, rtol=0)
+
+
 def test_generation_and_caches(pair):
     ours, theirs = (model.eval() for model in pair())
     for uses_cache in True, False:
@@ -271,6 +300,13 @@ def test_a_call_that_the_kernels_lack_runs_in_transformers(pair, inputs, reason)
     with pytest.warns(UserWarning, match=reason):
         assert_same_step(ours, theirs, input_ids=tokens(), labels=tokens(), **inputs)
     assert reason in ours.fallback_reason
+
+
+def test_so_does_one_whose_config_asks_for_a_balance_loss(pair):
+    with pytest.warns(UserWarning, match="output_router_logits"):
+        assert_same_step(
+            *pair(output_router_logits=True), input_ids=tokens(), labels=tokens(), output_router_logits=None
+        )
 
 
 def test_hooks_and_peft_layers_are_not_passed_over(pair):
@@ -311,9 +347,9 @@ def test_ids_outside_the_vocabulary_are_refused(pair):
 
 def test_a_pass_lets_other_threads_run_and_stops_at_ctrl_c(pair):
     ours, theirs = pair("llama", num_hidden_layers=24)
-    ours.requires_grad_(False)(tokens(8, 2048), logits_to_keep=1)
+    ours.requires_grad_(False)(tokens(2, 1024), logits_to_keep=1)
     start = time.process_time()
-    ours(tokens(8, 2048), logits_to_keep=1)
+    ours(tokens(2, 1024), logits_to_keep=1)
     whole = time.process_time() - start
 
     def interrupt():
@@ -324,6 +360,6 @@ def test_a_pass_lets_other_threads_run_and_stops_at_ctrl_c(pair):
     start = time.process_time()
     with pytest.raises(KeyboardInterrupt):
         threading.Thread(target=interrupt).start()
-        ours(tokens(8, 2048), logits_to_keep=1)
+        ours(tokens(2, 1024), logits_to_keep=1)
     assert time.process_time() - start < whole * 0.6
     assert_same_step(ours.requires_grad_(), theirs, input_ids=tokens(), labels=tokens())

@@ -97,7 +97,6 @@ def test_a_load_leaves_nothing_of_earlier_master_weights(hf_model):
     torch.testing.assert_close(list(model.parameters()), list(fresh.parameters()), atol=0, rtol=0)
 
 
-@pytest.mark.xfail(raises=mbridge_native.UsageError, strict=True, reason="the bridge does not call weight_stream yet")
 def test_an_adapter_is_trained_exported_and_merged(hf_model, tmp_path):
     folder = hf_model()
     bridge, model = provide(folder, recipe={"peft.type": "lora", "peft.dim": 4})

@@ -81,7 +81,6 @@ void bind_session(nb::module_& module) {
       .def("__init__", &open, "recipe_keys"_a, "revision"_a, "tokens"_a, "ranks"_a, "cuda_device"_a.none(), "threads"_a,
            nb::keep_alive<1, 5>())
       .def_prop_ro("vocabulary", [](const Session& self) { return self.session.vocabulary(); })
-      .def_prop_ro("has_adapter", [](const Session& self) { return self.session.job().trains_adapter; })
       .def("step", &step, "ids"_a, "lengths"_a, "labels"_a, "learning_rate"_a.none())
       .def("logits", &logits, "ids"_a, "lengths"_a, "out"_a.noconvert())
       .def("shards", [](const Session& self) { return lend(self.session.shards(), self.device, self.memory()); })

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -11,13 +13,13 @@ import torch
 import transformers
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from . import _core, _distributed
+from . import _channels, _core, _distributed
 from ._batches import Packed, Unsupported, pack, targets_of, unpack
 from ._engine import Engine, Shapes, describe
 from ._outputs import Deferred, Output
 from ._shards import Tensors
 from ._weights import Shard
-from .auto_bridge import AutoBridge, refuse
+from .auto_bridge import refuse, write
 
 Model: TypeAlias = transformers.PreTrainedModel
 DTYPES = {torch.float32, torch.bfloat16}
@@ -39,14 +41,15 @@ class Native:
         self.classes = {name: type(module) for name, module in model.named_modules() if name}
         self.expert_parallel_size = expert_parallel_size
         self.whole_shapes = shapes_of(model.state_dict())
-        self.checkpoint = self.revision = ""
+        self.checkpoint = self.revision = ""  # whose names, layout of experts and side files an export has
+        self.described: _core.Described | None = None
         self.engine: Engine | None = None
         self.made_for: object = None
 
     def __getstate__(self) -> dict[str, Any]:
         if self.expert_parallel_size > 1:
             raise _core.UsageError("a model with expert_parallel_size cannot be copied: load it again")
-        return vars(self) | {"engine": None, "made_for": None}
+        return vars(self) | {"engine": None, "made_for": None, "described": None}
 
     def require_stock_modules(self, model: Model, runs: bool) -> None:
         modules = {name: module for name, module in model.named_modules() if name}
@@ -87,10 +90,31 @@ class Native:
                 raise Unsupported(str(error)) from None
         return self.engine, tensors
 
+    def came_from(self, name: str, config: transformers.PretrainedConfig) -> None:
+        self.checkpoint = os.path.abspath(name) if os.path.isdir(name) else name
+        self.revision = getattr(config, "_commit_hash", None) or ""
+
+    def describe_for_export(self, model: Model) -> _core.Described:
+        is_resized = self.expert_parallel_size == 1 and shapes_of(model.state_dict()) != self.whole_shapes
+        if not self.checkpoint or is_resized:
+            with tempfile.TemporaryDirectory() as folder:
+                model.config.save_pretrained(folder)
+                return _core.Pretrained(folder).described(drop_mtp=True)
+        if self.described is None:
+            self.described = _core.Pretrained(self.checkpoint, self.revision).described(drop_mtp=True)
+        return self.described
+
+    def share(self, model: Model) -> None:
+        engine, tensors = self.engine_for(model, runs=False)
+        with torch.inference_mode(False):
+            for shard in engine.shards:
+                shard.share(tensors)
+
 
 def require_understood(model: Model, inputs: dict[str, Any]) -> None:
     known = UNDERSTOOD | (BESIDE_POSITIONS if inputs.get("position_ids") is not None else set())
-    for name, value in ({key: getattr(model.config, key, None) for key in ASKED_IN_CONFIG} | inputs).items():
+    by_config = {key: getattr(model.config, key, None) for key in ASKED_IN_CONFIG if inputs.get(key) is None}
+    for name, value in (inputs | by_config).items():
         if name not in known and value is not None and value is not False:
             raise Unsupported(f"{name} was given")
     if inputs.get("input_ids") is None:
@@ -119,6 +143,16 @@ class NativeCausalLM:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return new_model, (self._stock,), vars(self)
 
+    def _apply(self: Model, *args: Any, **options: Any) -> Model:
+        """What `to()` and its kin call."""
+        before = [parameter.data_ptr() for parameter in self.parameters()]
+        self._stock._apply(self, *args, **options)
+        if before != [parameter.data_ptr() for parameter in self.parameters()]:
+            self._native.engine = None
+            with contextlib.suppress(Unsupported):  # the next call tells
+                self._native.share(self)
+        return self
+
     def save_pretrained(self: Model, save_directory: str, *args: Any, **options: Any) -> None:
         """With expert_parallel_size, every rank calls it, and rank 0 writes all experts."""
         native = self._native
@@ -131,12 +165,18 @@ class NativeCausalLM:
                 "model.save_pretrained(folder) on every rank."
             )
         refuse(**dict.fromkeys(options, True), **{"arguments after the folder": args})
-        bridge = AutoBridge.from_hf_pretrained(native.checkpoint, revision=native.revision)
-        bridge.save_hf_pretrained(self, save_directory, weight_dtype=self.dtype)
+        write(self.weight_stream(_core.StreamOptions(_core.Content.model)), save_directory, False, False)
+
+    def weight_stream(self: Model, options: _core.StreamOptions) -> _core.WeightStream:
+        """For AutoBridge's exports and saves."""
+        ranks = _channels.join_world()
+        with _channels.all_or_none(ranks, "an export"), self.live_shards(writes=False) as shards:
+            described = self._native.describe_for_export(self)
+        return _core.LiveModel(described, shards, ranks, _core.Naming.parameters).stream(options)
 
     @contextlib.contextmanager
     def live_shards(self: Model, writes: bool) -> Iterator[list[Shard]]:
-        """For AutoBridge's loads and exports."""
+        """For AutoBridge's loads."""
         try:
             engine, tensors = self._native.engine_for(self, runs=False)
         except Unsupported as reason:
@@ -144,8 +184,7 @@ class NativeCausalLM:
         for copy, original in engine.network.copies:
             if tensors[copy] is not tensors[original]:
                 raise _core.UsageError(f"the config ties {copy} to {original}, and the model does not")
-        values = [shard.value(tensors) for shard in engine.shards]
-        engine.wait_for_torch()
+        values = engine.values(tensors, None)
         is_copy = engine.ranks.size == 1 and torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
         yield [(*box, is_replica or is_copy) for *box, is_replica in engine.network.live_shards(values)]
         if writes:

@@ -1,6 +1,7 @@
 """Our kernels as two differentiable functions: a model's layers, and its head with the loss."""
 
 import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,17 @@ class Engine:
         self.kernels = _core.Kernels(device.index if device.type == "cuda" else None, torch.get_num_threads())
         self.runner = _core.Runner(network, self.kernels, ranks)
         self.shards = shards_of(network, self.kernels, device)
+        self.waiting: weakref.WeakSet[Run] = weakref.WeakSet()
+
+    def values(self, tensors: Tensors, compute: torch.dtype | None) -> list[Any]:
+        """By shard: those of the layers, to compute with, or without a dtype all of them as they are."""
+        for shard in self.shards if self.waiting else []:
+            shard.copy = None  # a backward pass still needs that one
+        values = [
+            each.value(tensors, compute) if each.traits.is_in_body or compute is None else None for each in self.shards
+        ]
+        self.wait_for_torch()
+        return values
 
     def wait_for_torch(self) -> None:
         if self.device.type == "cuda":
@@ -74,10 +86,11 @@ class Run:
 
     def forward(self) -> torch.Tensor:
         engine, (ids, lengths, _) = self.engine, self.batch
-        values = [each.value(self.tensors, self.dtype) if each.traits.is_in_body else None for each in engine.shards]
+        values = engine.values(self.tensors, self.dtype)
         hidden = torch.empty(len(ids), self.embedding.embedding_dim, dtype=self.dtype, device=engine.device)
-        engine.wait_for_torch()
         self.flight = engine.runner.forward(ids, lengths, values, self.trained, self.recomputes, hidden)
+        if self.flight is not None:
+            engine.waiting.add(self)
         return hidden
 
     def backward(self, hidden_gradient: torch.Tensor) -> list[torch.Tensor]:
@@ -85,6 +98,7 @@ class Run:
         if self.flight is None:  # under retain_graph
             self.forward()
         flight, self.flight = self.flight, None
+        engine.waiting.discard(self)
         assert flight is not None
         hidden_gradient = hidden_gradient.contiguous()
         engine.wait_for_torch()

@@ -1,5 +1,6 @@
 """Keeps a module's tensors and the kernels' shards in the same memory."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -19,6 +20,12 @@ class Member:
 
     def within(self, shard: torch.Tensor) -> torch.Tensor:
         return shard.narrow(0, self.start, torch.Size(self.shape).numel()).view(self.shape)
+
+    def pairs(self, shard: torch.Tensor, tensor: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Views of the same elements in each."""
+        if self.start is not None:
+            return [(self.within(shard), tensor)]
+        return [(part(shard, link.in_shard), part(tensor, link.in_tensor)) for link in self.links]
 
 
 def part(tensor: torch.Tensor, place: tuple[list[int], list[int], int]) -> torch.Tensor:
@@ -43,47 +50,52 @@ class Shard:
                 return torch.empty(self.traits.count, dtype=dtype, device=self.device)
             return self.kernels.allocate(self.traits.count * dtype.itemsize).view(dtype)  # in huge pages
 
-    def share(self, tensors: Tensors) -> torch.Tensor | None:
-        """Moves the members into the shard, unless they are there. None if their layouts or dtypes rule that out."""
+    def share(self, tensors: Tensors) -> None:
+        """Moves the members into the shard, if their layouts and dtypes allow."""
         dtype, *others = {tensors[member.name].dtype for member in self.members}
         if others or any(member.start is None for member in self.members):
-            return None
-        if self.shared is None or not all(self.holds(member, tensors[member.name]) for member in self.members):
-            self.shared = self.allocate(dtype)
-            with torch.inference_mode(False):
-                for member in self.members:
-                    tensor = tensors[member.name]
-                    # By DLPack each gets a storage of its own, or safetensors would take them for tied weights.
-                    tensor.data = torch.from_dlpack(member.within(self.shared).copy_(tensor.detach()))
-        return self.shared
+            return
+        self.shared = self.allocate(dtype)
+        for member in self.members:
+            tensor = tensors[member.name]
+            # By DLPack each gets a storage of its own, or safetensors would take them for tied weights.
+            tensor.data = torch.from_dlpack(member.within(self.shared).copy_(tensor.detach()))
 
-    def holds(self, member: Member, tensor: torch.Tensor) -> bool:
-        return bool(tensor.data_ptr() == member.within(self.shared).data_ptr() and tensor.is_contiguous())
+    def in_place(self, tensors: Tensors) -> torch.Tensor | None:
+        """Tensors that have been moved are left where they are: an optimizer may be updating them there."""
+        if self.shared is not None:
+            if all(
+                tensors[member.name].data_ptr() == member.within(self.shared).data_ptr()
+                and tensors[member.name].is_contiguous()
+                for member in self.members
+            ):
+                return self.shared
+            self.shared = None
+        tensor, alignment = tensors[self.members[0].name], 256 if self.device.type == "cuda" else 64
+        is_whole = len(self.members) == 1 and self.members[0].start == 0
+        if is_whole and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
+            return tensor.detach().view(-1)
+        return None
 
-    def value(self, tensors: Tensors, compute: torch.dtype | None = None) -> torch.Tensor:
-        """A copy is made anew each time, since a tensor does not always know that it has changed."""
-        shared = self.share(tensors)
-        if compute is None and shared is not None:
-            return shared
-        dtype = torch.float32 if self.traits.is_always_fp32 else compute or tensors[self.members[0].name].dtype
-        if shared is not None and shared.dtype == dtype:
-            return shared
+    def value(self, tensors: Tensors, compute: torch.dtype | None) -> torch.Tensor:
+        """A copy is filled anew each time, since a tensor does not always know that it has changed."""
+        own = functools.reduce(torch.promote_types, [tensors[member.name].dtype for member in self.members])
+        dtype = own if compute is None else torch.float32 if self.traits.is_always_fp32 else compute
+        if (value := self.in_place(tensors)) is not None and value.dtype == dtype:
+            return value
         if self.copy is None or self.copy.dtype != dtype:
             self.copy = self.allocate(dtype)
-        if shared is not None:
-            return self.copy.copy_(shared)
         for member in self.members:
-            tensor = tensors[member.name].detach().contiguous()
-            for link in member.links:
-                part(self.copy, link.in_shard).copy_(part(tensor, link.in_tensor))
+            for in_shard, in_tensor in member.pairs(self.copy, tensors[member.name].detach().contiguous()):
+                in_shard.copy_(in_tensor)
         return self.copy
 
     def write_back(self, value: torch.Tensor, tensors: Tensors) -> None:
-        for member in self.members if value is not self.shared else []:
+        for member in self.members if value is self.copy else []:
             tensor = tensors[member.name]
             tensor.data = tensor.data.contiguous()
-            for link in member.links:
-                part(tensor.data, link.in_tensor).copy_(part(value, link.in_shard))
+            for in_shard, in_tensor in member.pairs(value, tensor.data):
+                in_tensor.copy_(in_shard)
 
     def hand_out(self, shard: torch.Tensor, tensors: dict[str, torch.Tensor]) -> None:
         """Adds the members' parts of `shard`, such as their gradients, to `tensors`."""
@@ -93,8 +105,8 @@ class Shard:
                 continue
             if member.name not in tensors:
                 tensors[member.name] = shard.new_empty(member.shape)
-            for link in member.links:
-                part(tensors[member.name], link.in_tensor).copy_(part(shard, link.in_shard))
+            for in_shard, in_tensor in member.pairs(shard, tensors[member.name]):
+                in_tensor.copy_(in_shard)
 
 
 def shards_of(network: _core.Network, kernels: _core.Kernels, device: torch.device) -> list[Shard]:

@@ -25,7 +25,10 @@ class AutoModelForCausalLM:
         if expert_parallel_size > 1:
             return load_spread(name, expert_parallel_size, options)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-        return (upgraded(loaded[0]), loaded[1]) if options.get("output_loading_info") else upgraded(loaded)
+        model = upgraded(loaded[0] if options.get("output_loading_info") else loaded)
+        if model.is_native and not options.keys() & {"subfolder", "config", "gguf_file"}:
+            model._native.came_from(name, model.config)
+        return loaded
 
     @staticmethod
     def from_config(config: transformers.PretrainedConfig, **options: Any) -> Model:
@@ -35,9 +38,7 @@ class AutoModelForCausalLM:
 def adopt(model: Model, native: Native) -> None:
     if not type(model).__module__.startswith("transformers.models."):
         raise Unsupported(f"{type(model).__name__} is the model's own code")
-    engine, tensors = native.engine_for(model)
-    for shard in engine.shards:
-        shard.share(tensors)
+    native.share(model)
     model.__class__, model._native = native_class(model.__class__), native
 
 
@@ -52,12 +53,11 @@ def upgraded(model: Model) -> Model:
 
 def load_spread(name: str, size: int, options: dict[str, Any]) -> Model:
     _experts.join_world(size)
-    revision = options.get("revision") or ""
     model = _experts.build_without_weights(name, options)
     native = Native(model, size)
-    native.checkpoint, native.revision = name, revision
+    native.came_from(name, model.config)
     network = describe(model.config, native.whole_shapes, size, _distributed.join())
-    _experts.load_own_part(model, network, name, revision)
+    _experts.load_own_part(model, network, native.checkpoint, native.revision)
     try:
         adopt(model, native)
     except Unsupported as reason:

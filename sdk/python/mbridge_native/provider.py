@@ -190,14 +190,13 @@ class NativeModel(torch.nn.Module):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def live_shards(self, writes: bool) -> Iterator[list[Shard]]:
-        if self._session.has_adapter and not writes:
-            raise UsageError("the shards of this model leave out its adapter: use its weight_stream")
+        """For AutoBridge's loads, which leave an adapter and AdamW's moments as they are."""
         yield list(self._session.shards())
         if writes:
             self._session.forget_remainders()
 
     def weight_stream(self, options: _core.StreamOptions) -> _core.WeightStream:
-        """What AutoBridge.weight_stream should return for this model, as it knows of the adapter too."""
+        """For AutoBridge's exports and saves."""
         return self._session.stream(options, _channels.join_world())
 
 
