@@ -17,6 +17,9 @@ class Feed {
 
   // Under GRPO, a prompt fills as many positions as it has completions.
   int64_t per_epoch(const Samples& samples) const { return samples.per_epoch() * repeats_; }
+  std::string identity() const {
+    return data.training->identity() + (repeats_ > 1 ? "x" + std::to_string(repeats_) : "");
+  }
   Sample at(Samples& samples, int64_t position);
 
   const Job& job;

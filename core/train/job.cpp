@@ -108,41 +108,71 @@ Model open_start(const Recipe& recipe, const std::optional<Checkpoint>& resumed,
   return open_pretrained(location, model_options, registry, options);
 }
 
-// A name that will mean the same weights when the run is resumed.
-std::string lasting_name(const Checkpoint& checkpoint) {
-  return checkpoint.commit.empty() ? absolute_name(checkpoint.folder) : checkpoint.name;
+// What finds the same weights when the run is resumed, and shows whether they are.
+Json record_of_frozen(const Checkpoint& checkpoint) {
+  return {{"name", checkpoint.commit.empty() && !checkpoint.folder.empty() ? absolute_name(checkpoint.folder)
+                                                                           : checkpoint.name},
+          {"revision", checkpoint.commit},
+          {"sample", sample_of(checkpoint)}};
 }
 
 // By default the reference is what the run began with. The recipe then names it, so that checkpoints do.
 void name_reference(Job& job, const Adapter* start) {
   Recipe::Grpo& keys = job.recipe.grpo;
-  if (keys.reference_model.empty()) {
-    if (job.model.checkpoint.format == "config" && !job.recipe.model.config.empty())
-      throw UsageError("grpo.beta needs grpo.reference_model, as the run starts from random weights");
-    if (job.saved_state && !job.trains_adapter)
-      throw UsageError("grpo.beta needs grpo.reference_model, as the run that is resumed had none");
-    keys.reference_model = lasting_name(job.model.checkpoint);
-    if (start != nullptr && !job.saved_state && keys.reference_adapter.empty())
-      keys.reference_adapter = lasting_name(start->checkpoint);
+  if (!keys.reference_model.empty()) return;
+  if (!job.recipe.model.config.empty() || (job.saved_state && !job.trains_adapter))
+    throw UsageError("grpo.beta needs grpo.reference_model, as the run does not start from a stored model");
+  Json& record = job.frozen_record = {{"model", record_of_frozen(job.model.checkpoint)}};
+  keys.reference_model = record["model"]["name"];
+  if (start != nullptr && !job.saved_state && keys.reference_adapter.empty()) {
+    record["adapter"] = record_of_frozen(start->checkpoint);
+    keys.reference_adapter = record["adapter"]["name"];
   }
-  job.frozen_is_base = job.trains_adapter && keys.reference_model == lasting_name(job.model.checkpoint) &&
-                       keys.reference_adapter.empty();
+  record["asked"] = Json::array({keys.reference_model, keys.reference_adapter});
 }
 
-Model open_frozen(const Job& job, const std::string& name, const std::string& adapter, const Registry& registry,
-                  const JobOptions& options) {
-  if (job.frozen_is_base) return job.model;
+// While the recipe's names stay, they mean the weights that they meant at first.
+void open_frozen(Job& job, const std::string& name, const std::string& adapter, const Registry& registry,
+                 const JobOptions& options) {
+  Json& record = job.frozen_record;
+  if (const Json asked = Json::array({name, adapter}); member(record, "asked") != asked) record = {{"asked", asked}};
+  const auto location = [&](const char* part, const std::string& given) {
+    const Json known = record.value(part, Json::object());
+    return Location{.name = known.value("name", given),
+                    .revision = known.value("revision", ""),
+                    .show_progress = options.show_progress};
+  };
+  const auto confirm = [&](const char* part, const Checkpoint& checkpoint) {
+    if (options.dry_run) return;
+    const Json now = record_of_frozen(checkpoint);
+    if (record.contains(part) && record[part]["sample"] != now["sample"])
+      fail(
+          "the weights in {} have changed since the run began to learn from them. Restore them, or name others in the "
+          "recipe.",
+          show(now["name"]));
+    record[part] = now;
+  };
+
   AdapterOptions adapter_options = options.adapter;
   adapter_options.model = {.drop_mtp = true, .decoded_dtype = job.dtype};
-  Model model = open_pretrained({.name = name, .show_progress = options.show_progress}, adapter_options.model, registry,
-                                {.dry_run = options.dry_run, .show_progress = options.show_progress});
+  const Location where = location("model", name);
+  Model model =
+      open_pretrained(where, adapter_options.model, registry,
+                      {.revision = where.revision, .dry_run = options.dry_run, .show_progress = options.show_progress});
+  confirm("model", model.checkpoint);
   if (const int64_t own = count_of(job.model.settings, "vocab_size"); count_of(model.settings, "vocab_size") < own)
     fail("{} has a vocabulary of {}, and must have all {} tokens of the model that is trained", name,
          count_of(model.settings, "vocab_size"), own);
-  if (adapter.empty() || options.dry_run) return model;
-  const Location location{.name = adapter, .show_progress = options.show_progress, .wanted = Wanted::adapter};
-  const auto applied = open_adapter(open_checkpoint(location), model, adapter_options);
-  return merged_model(std::move(model), applied, adapter_options);
+  job.frozen_is_base = job.trains_adapter && adapter.empty() && !options.dry_run &&
+                       record["model"] == record_of_frozen(job.model.checkpoint);
+  if (!adapter.empty() && !options.dry_run) {
+    Location stored = location("adapter", adapter);
+    stored.wanted = Wanted::adapter;
+    const auto applied = open_adapter(open_checkpoint(stored), model, adapter_options);
+    confirm("adapter", applied->checkpoint);
+    model = merged_model(std::move(model), applied, adapter_options);
+  }
+  job.frozen = job.frozen_is_base ? job.model : std::move(model);
 }
 
 }  // namespace
@@ -211,10 +241,10 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   require_trainable(job);
   if (const Recipe::Grpo& keys = job.recipe.grpo; keys.beta > 0) {
     name_reference(job, adapter.get());
-    job.frozen = open_frozen(job, keys.reference_model, keys.reference_adapter, registry, options);
+    open_frozen(job, keys.reference_model, keys.reference_adapter, registry, options);
   }
   if (const Recipe::Gkd& keys = job.recipe.gkd; !keys.teacher_model.empty())
-    job.frozen = open_frozen(job, keys.teacher_model, keys.teacher_adapter, registry, options);
+    open_frozen(job, keys.teacher_model, keys.teacher_adapter, registry, options);
 
   const auto values = std::make_shared<ComputedSource>();
   for (const graph::Parameter& parameter : job.graph.parameters) {

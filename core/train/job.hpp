@@ -37,6 +37,7 @@ struct Job {
 
   std::optional<Model> frozen;  // GRPO's reference, or GKD's teacher
   bool frozen_is_base = false;  // it is the model without the adapter that is trained
+  Json frozen_record;           // which weights it has, for checkpoints
 
   double balance_coefficient() const;
   bool balances_each_sample() const;

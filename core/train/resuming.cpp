@@ -80,6 +80,7 @@ Json record_of(const Job& job, const Position& position) {
           {"data_identity", position.data_identity},
           {"has_optimizer", job.recipe.checkpoint.save_optim},
           {"adapters", record_adapters(job.graph)},
+          {"frozen", job.frozen_record},
           {"recipe", to_json(job.recipe)}};
 }
 
@@ -115,6 +116,7 @@ void resume(Job& job, const Checkpoint& checkpoint) {
     job.position = {record.at("iteration"), record.at("optimizer_steps"), record.at("consumed_samples"),
                     record.at("data_identity")};
     add_recorded_adapters(job.graph, record.at("adapters"));
+    job.frozen_record = member(record, "frozen");
     reconcile_recipes(record.at("recipe"), job.recipe);
   } catch (const Json::exception& error) {
     fail("the record of the run in {} is damaged: {}", checkpoint.folder.string(), error.what());

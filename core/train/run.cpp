@@ -23,14 +23,16 @@ using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 bool is_multiple(int64_t iteration, int64_t interval) { return interval > 0 && iteration % interval == 0; }
 
-Position starting_position(const Job& job, const Samples& samples) {
+Position starting_position(const Feed& feed) {
+  const Job& job = feed.job;
   Position position = job.position;
-  const std::string saved = std::exchange(position.data_identity, samples.identity());
+  const std::string saved = std::exchange(position.data_identity, feed.identity());
   if (!job.saved_state || saved == position.data_identity) return position;
   if (!job.recipe.dataset.restart) {
     fail(
         "the data, or their order, are not those that {} was trained on, so it cannot go on where it stopped. Restore "
-        "the dataset's keys, its files and train.seed, or set dataset.restart=true to take these data from their "
+        "the dataset's keys, its files, train.seed and grpo.num_generations, or set dataset.restart=true to take these "
+        "data from their "
         "start.",
         job.recipe.checkpoint.load);
   }
@@ -68,7 +70,7 @@ class Run {
         recipe_(feed.job.recipe),
         rank_(rank),
         options_(options),
-        position_(starting_position(feed.job, *feed.data.training)),
+        position_(starting_position(feed)),
         length_(length_of(recipe_.train, position_, feed.per_epoch(*feed.data.training))),
         schedule_(recipe_, length_.iterations),
         trainer_(feed.job, feed.job.layout(rank.size()), rank.rank(), feed.bounds(), &backend,
@@ -240,12 +242,14 @@ class Run {
     const int64_t batch = recipe_.train.global_batch_size, all = feed_.per_epoch(*feed_.data.validation);
     const int64_t end =
         recipe_.train.eval_iters > 0 ? std::min(all, std::min(recipe_.train.eval_iters, all) * batch) : all;
-    double total = 0, tokens = 0, reward = 0;
+    double total = 0, tokens = 0, reward = 0, scored = 0;
     for (int64_t first = 0; first < end; first += batch) {
       const Lesson lesson = lesson_at(*feed_.data.validation, first, end);
       if (recipe_.algorithm == "grpo") {
-        reward += lesson.metrics["reward"].get<double>() * static_cast<double>(std::min(batch, end - first));
-        metrics["validation_reward"] = reward / static_cast<double>(end);
+        if (!lesson.metrics.contains("reward")) continue;
+        const auto count = static_cast<double>(std::min(batch, end - first));
+        reward += lesson.metrics["reward"].get<double>() * count;
+        metrics["validation_reward"] = reward / (scored += count);
         continue;
       }
       const StepResult result = trainer_.validate(lesson.batches);

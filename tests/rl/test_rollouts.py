@@ -1,6 +1,7 @@
 """The batched generator draws from the model's own distribution, under any layout."""
 
 import collections
+import json
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("algorithm", ["grpo", "grpo-lora", "gkd"])
 def test_any_layout_and_a_resumed_run_give_one_ranks_result(hf_model, new_run, tmp_path, algorithm):
     hf = mtp_models.deepseek(hf_model, depth=1, tie_word_embeddings=False)
-    hf_files.edit_config(hf, eos_token_id=rl_runs.STOPS)
+    (hf / "generation_config.json").write_text(json.dumps({"eos_token_id": rl_runs.STOPS}))
     if algorithm == "gkd":
         keys = rl_runs.ROLLOUT | {"algorithm": "gkd", "gkd.teacher_model": hf_model(name="teacher")}
         rows = training.random_rows()
@@ -64,6 +65,10 @@ def test_any_layout_and_a_resumed_run_give_one_ranks_result(hf_model, new_run, t
         rows = [row | {"bound": 100} for row in training.random_rows(4)]
     keys |= {"peft.type": "lora"} if algorithm == "grpo-lora" else {}
     alone = new_run(hf, keys, rows, "alone").train()
+    assert any(
+        line["completion_ids"][-1] in rl_runs.STOPS[1:] and len(line["completion_ids"]) < 9
+        for line in rl_runs.completions(alone)
+    )
     for name, (ranks, layout) in LAYOUTS.items():
         run = new_run(hf, keys, rows, name).train({"train.exit_interval": 1})
         run.resume(layout | {"checkpoint.pretrained_checkpoint": None}, "--nproc-per-node", ranks, "--in-process")

@@ -1,5 +1,6 @@
 #include "core/train/data/tokenizer_process.hpp"
 
+#include <poll.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -68,9 +69,11 @@ TokenizerProcess::~TokenizerProcess() {
   waitpid(process_, nullptr, 0);
 }
 
-TokenizerProcess::Message TokenizerProcess::ask(const Json& request, std::string_view payload) {
+TokenizerProcess::Message TokenizerProcess::ask(const Json& request, std::string_view payload,
+                                                const std::function<void()>& while_waiting) {
   send_part(request.dump(-1, ' ', false, Json::error_handler_t::replace));
   send_part(payload);
+  for (pollfd ready{socket_.get(), POLLIN}; while_waiting && poll(&ready, 1, /*timeout=*/200) <= 0;) while_waiting();
   Message reply{Json::parse(receive_part()), receive_part()};
   if (reply.head.contains("lacks")) fail("{} lacks {}. {}", python_, reply.head["lacks"].get<std::string>(), kSetUp);
   if (reply.head.contains("error")) fail("{}", reply.head["error"].get<std::string>());

@@ -24,7 +24,8 @@ class TokenizerProcess {
   TokenizerProcess(const TokenizerProcess&) = delete;
   TokenizerProcess& operator=(const TokenizerProcess&) = delete;
 
-  Message ask(const Json& request, std::string_view payload = {});
+  // `while_waiting` is called several times a second, and may throw. The process is then of no more use.
+  Message ask(const Json& request, std::string_view payload = {}, const std::function<void()>& while_waiting = nullptr);
 
  private:
   void send_part(std::string_view bytes);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/base/log.hpp"
 #include "core/bridge/output.hpp"
 #include "core/train/data/permutation.hpp"
 #include "core/train/rl/setback.hpp"
@@ -35,7 +36,7 @@ Lessons::Lessons(Feed& feed, Trainer& trainer, parallel::Rank& rank)
     : feed_(feed), recipe_(feed.job.recipe), trainer_(trainer), rank_(rank) {
   if (!rank.leads()) return;
   const Path tokenizer = tokenizer_folder(recipe_.dataset, feed.context);
-  if (recipe_.algorithm == "grpo") reward_functions_.emplace(recipe_.grpo.reward_funcs, tokenizer);
+  if (recipe_.algorithm == "grpo") reward_functions_.emplace(recipe_, tokenizer);
   if (!feed.job.frozen || feed.job.frozen_is_base) return;
   require_same_tokens(feed.job, tokenizer);
   feed.job.frozen->require_equal_copies(kDefaultThreads);
@@ -84,12 +85,13 @@ std::vector<Lessons::Example> Lessons::with_rewards(Samples& samples, int64_t fi
   }
   const std::vector<Completion> completions =
       roll_out(prompts, keys.num_generations, iteration, seed_of(samples, first, iteration), lesson);
-  const Json scores = from_leader(rank_, [&] { return reward_functions_->score(rows, completions); });
+  const Json scores = from_leader(rank_, [&] { return reward_functions_->score(rows, completions, iteration); });
   const std::vector<double> rewards = total_rewards(scores["rewards"]), advantages = advantages_of(rewards, keys);
-  if (std::ranges::all_of(rewards, [](double reward) { return std::isnan(reward); }))
-    throw Setback("the reward functions gave None for every completion of a step, so there is nothing to learn from");
   const Spread spread = spread_of(rewards);
-  lesson.metrics.update({{"reward", spread.mean}, {"reward_std", spread.deviation}});
+  if (std::isnan(spread.mean) && rank_.leads())
+    log::warning("the reward functions gave None for all completions of a batch");
+  if (!std::isnan(spread.mean)) lesson.metrics.update({{"reward", spread.mean}, {"reward_std", spread.deviation}});
+  if (!scores["metrics"].empty()) lesson.metrics["logged"] = scores["metrics"];
   for (size_t i = 0; keys.reward_funcs.size() > 1 && i < keys.reward_funcs.size(); ++i)
     lesson.metrics["rewards"][keys.reward_funcs[i]] =
         spread_of(total_rewards(Json::array({scores["rewards"][i]}))).mean;
@@ -101,9 +103,9 @@ std::vector<Lessons::Example> Lessons::with_rewards(Samples& samples, int64_t fi
                                  completions[i].ended || !keys.mask_truncated_completions),
                         advantages[i]});
     labelled += labelled_in(examples[i].sample);
-    if (recipe_.rollout.log_completions)
-      lesson.completions[i].update(
-          {{"text", scores["texts"][i]}, {"reward", rewards[i]}, {"advantage", advantages[i]}});
+    if (!recipe_.rollout.log_completions) continue;
+    for (const auto& [name, column] : scores["columns"].items()) lesson.completions[i].emplace(name, column[i]);
+    lesson.completions[i].update({{"reward", rewards[i]}, {"advantage", advantages[i]}});
   }
   for (Example& example : examples) {
     if (keys.loss_type == "dapo") break;

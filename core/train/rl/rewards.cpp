@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+#include "core/base/interrupt.hpp"
+#include "core/base/text.hpp"
+
 namespace mbridge::train::rl {
 namespace {
 
@@ -12,15 +15,31 @@ std::vector<std::string> arguments_of(std::vector<std::string> names, const Path
 
 }  // namespace
 
-RewardFunctions::RewardFunctions(const std::vector<std::string>& names, const Path& tokenizer)
-    : process_("a reward function", "rewards.py", arguments_of(names, tokenizer)) {
+// They give up before the other ranks do, so that all can still save.
+RewardFunctions::RewardFunctions(const Recipe& recipe, const Path& tokenizer)
+    : process_("a reward function", "rewards.py", arguments_of(recipe.grpo.reward_funcs, tokenizer)),
+      limit_(0.9 * 60 * recipe.dist.distributed_timeout_minutes) {
   process_.ask({{"do", "load"}});
 }
 
-Json RewardFunctions::score(const std::vector<std::string>& rows, const std::vector<servers::Completion>& completions) {
+Json RewardFunctions::score(const std::vector<std::string>& rows, const std::vector<servers::Completion>& completions,
+                            int64_t iteration) {
+  constexpr double kGraceSeconds = 10;
   Json ids = Json::array();
   for (const servers::Completion& completion : completions) ids.push_back(completion.tokens);
-  return process_.ask({{"do", "score"}, {"rows", rows}, {"completion_ids", ids}}).head;
+  const auto start = std::chrono::steady_clock::now();
+  std::optional<double> asked_to_stop;
+  const auto check = [&] {
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    if (stop_requested() && !asked_to_stop) asked_to_stop = seconds;
+    if (asked_to_stop && seconds > *asked_to_stop + kGraceSeconds)
+      fail("the run was stopped while it waited for rewards");
+    if (seconds > limit_)
+      fail("the reward functions gave no answer in {}. If they need longer, raise dist.distributed_timeout_minutes.",
+           format_seconds(seconds));
+  };
+  return process_.ask({{"do", "score"}, {"rows", rows}, {"completion_ids", ids}, {"iteration", iteration}}, {}, check)
+      .head;
 }
 
 std::vector<double> total_rewards(const Json& by_function) {
@@ -41,7 +60,7 @@ Spread spread_of(std::span<const double> rewards) {
     mean += step / ++count;
     squares += step * (reward - mean);
   }
-  return {mean, count > 1 ? std::sqrt(squares / (count - 1)) : 0};
+  return {count > 0 ? mean : NAN, count > 1 ? std::sqrt(squares / (count - 1)) : 0};
 }
 
 std::vector<double> advantages_of(std::span<const double> rewards, const Recipe::Grpo& keys) {

@@ -12,11 +12,20 @@
 namespace mbridge::train::rl {
 namespace {
 
+// Those of the tokenizer and of the model's generation_config.json, or else of its config.
 Json stop_ids_of(const Feed& feed) {
   const Path folder = tokenizer_folder(feed.job.recipe.dataset, feed.context);
-  if (holds_tokenizer(folder)) return Tokenizer(folder).stop_tokens();
-  const Json& ids = member(feed.job.model.hf, "eos_token_id");
-  return ids.is_array() ? ids : ids.is_null() ? Json::array() : Json::array({ids});
+  Json ids = holds_tokenizer(folder) ? Json(Tokenizer(folder).stop_tokens()) : Json::array();
+  const auto add = [&](const Json& config) {
+    for (const Json& id : member(config, "eos_token_id")) {
+      if (id.is_number_integer()) ids.push_back(id);
+    }
+  };
+  const Path& own = feed.job.model.checkpoint.hf_folder;
+  if (const Path file = own / "generation_config.json"; !own.empty() && exists(file))
+    add(parse_json_object(read_text(file, 1 << 20), file.string()));
+  if (ids.empty()) add(feed.job.model.hf);
+  return ids;
 }
 
 }  // namespace

@@ -5,10 +5,15 @@ length in eight bytes. A reply's head has `error` if the request failed, or `lac
 """
 
 import json
+import os
+import select
+import signal
 import socket
 import struct
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from io import BufferedRWPair
 from typing import Any
 
@@ -28,8 +33,21 @@ def receive(channel: BufferedRWPair) -> bytes:
     return channel.read(LENGTH.unpack(length)[0])
 
 
+def end_with_mbridge(connection: socket.socket) -> None:
+    """Even in the middle of a request, and with all that this process has started."""
+    watch = select.poll()
+    watch.register(connection, select.POLLHUP)
+    watch.poll()
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def serve(answer: Callable[[Head, bytes], tuple[Head, bytes]], before_errors: str) -> None:
-    channel = socket.socket(fileno=0).makefile("rwb")
+    connection = socket.socket(fileno=os.dup(0))
+    channel = connection.makefile("rwb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # A child that kept the socket could read requests, and would hide this process's death from mbridge.
+    os.register_at_fork(after_in_child=partial(os.dup2, 0, connection.fileno()))
+    threading.Thread(target=end_with_mbridge, args=[connection], daemon=True).start()
     with suppress(EOFError, ConnectionError):  # mbridge has ended
         while True:
             request, payload = json.loads(receive(channel)), receive(channel)

@@ -31,8 +31,7 @@ def encoder() -> "Encoder":
 
 @cache
 def pool(workers: int) -> ProcessPoolExecutor:
-    # A worker that kept the socket open would hide this process's death from mbridge.
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=os.close, initargs=(0,))
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
 
 
 def encode_task(as_prompts: bool, task: tuple[int, list[bytes]]) -> tuple[Head, bytes]:
