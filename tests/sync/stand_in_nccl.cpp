@@ -19,8 +19,7 @@ enum Kind : int64_t { kSum, kBroadcast };
 
 struct Operation {
   std::array<int64_t, 3> header;  // its kind, type and count
-  const char* data;
-  size_t bytes;
+  std::string_view data;
   std::map<int, size_t> sent;  // by socket
 };
 
@@ -49,27 +48,28 @@ ncclResult_t progress_of_joining() {
 
 ncclResult_t enqueue(Kind kind, const void* data, size_t count, ncclDataType_t type) {
   const std::map<int, size_t> sizes{{ncclBfloat16, 2}, {ncclFloat16, 2}, {ncclFloat32, 4}, {ncclFloat8e4m3, 1}};
-  const Operation operation{
-      {kind, type, static_cast<int64_t>(count)}, static_cast<const char*>(data), count * sizes.at(type)};
+  const Operation operation{{kind, type, static_cast<int64_t>(count)},
+                            {static_cast<const char*>(data), count * sizes.at(type)}};
   if (progress_of_joining() != ncclSuccess) return ncclInvalidUsage;
-  if (!is_on_device(operation.data, operation.bytes)) return ncclInvalidArgument;
+  if (!is_on_device(operation.data.data(), operation.data.size())) return ncclInvalidArgument;
   queue.push_back(operation);
   return ncclInProgress;
 }
 
 // Whether the worker has it all, which it says with one byte.
 bool advance(Operation& operation, int worker) {
-  const std::string message = std::string(reinterpret_cast<const char*>(&operation.header), sizeof operation.header)
-                                  .append(operation.data, operation.bytes);
+  const std::string_view header(reinterpret_cast<const char*>(&operation.header), sizeof operation.header);
+  const size_t all = header.size() + operation.data.size();
   size_t& sent = operation.sent[worker];
-  if (sent > message.size()) return true;
+  if (sent > all) return true;
+  const std::string_view rest =
+      sent < header.size() ? header.substr(sent) : operation.data.substr(sent - header.size());
   char mark = 0;
-  const ssize_t moved = sent < message.size()
-                            ? send(worker, &message[sent], message.size() - sent, MSG_DONTWAIT | MSG_NOSIGNAL)
-                            : recv(worker, &mark, 1, MSG_DONTWAIT);
+  const ssize_t moved = sent < all ? send(worker, rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL)
+                                   : recv(worker, &mark, 1, MSG_DONTWAIT);
   if (moved > 0) sent += moved;
   if (moved == 0 || (moved < 0 && errno != EAGAIN)) failure = ncclRemoteError;
-  return sent > message.size();
+  return sent > all;
 }
 
 }  // namespace

@@ -116,7 +116,7 @@ def test_real_vllm(mbridge, vllm, published, new_run, tmp_path):
     mbridge(*words, published)
     rows = [{"prompt": "Once upon a time"}, {"prompt": "Here is a list:"}] * 2
     run = new_run(published, keys, rows, "grpo").train()
-    assert len({json.dumps(row["completion"]) for row in rl_runs.completions(run)}) > 8
+    assert len({row["text"] for row in rl_runs.completions(run)}) > 8
 
     assert vllm.checksums() == as_started and not vllm.ask("/is_paused")["is_paused"]
     vllm.assert_computes("served", base, rather_than=adapted)

@@ -189,9 +189,9 @@ Path Servers::send_by_folder(live::WeightStream& stream, std::optional<SignalHol
   throw_if_interrupted();
   if (!hold) hold.emplace();
   const std::string adapter = stream.is_adapter() ? options_.adapter_name : "";
+  for (const auto& server : servers_) folder.add_reader(reader_name(*server, adapter));
   for_each_at_once(servers_, [&](Server& server) {
     const std::string reader = reader_name(server, adapter);
-    folder.add_reader(reader);
     try {
       stream.is_adapter() ? server.load_adapter(adapter, folder.weights(), has_fused_experts(stream))
                           : server.load_model(folder.weights());

@@ -25,8 +25,11 @@ Path mark_of(const Path& root, const std::string& reader) { return root / "reade
 bool is_ours(const Path& root) {
   struct stat status {};
   if (lstat(root.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid()) return false;
-  std::error_code ignored;
-  return fs::is_regular_file(root / kMarker, ignored) && read_text(root / kMarker) == root.filename().string();
+  try {
+    return read_text(root / kMarker) == root.filename().string();
+  } catch (const Error&) {
+    return false;  // it has none, or another process has just removed it
+  }
 }
 
 std::vector<Path> folders_in(const Path& parent) {
@@ -42,7 +45,10 @@ bool is_read(const Path& root) { return fs::exists(root / "readers") && !fs::is_
 // Anything else in it is a user's, and keeps the folder itself.
 void remove_if_unused(const Path& root) {
   const Descriptor lock(open((root / kMarker).c_str(), O_RDWR | O_CLOEXEC));
-  if (!lock || flock(lock.get(), LOCK_EX | LOCK_NB) != 0 || is_read(root)) return;
+  if (!lock) return;
+  // On a file system with no locks, only the list of readers shows that the writing is over.
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || !fs::exists(root / "readers"))) return;
+  if (is_read(root)) return;
   for (const char* name : {"weights", ".weights.partial", "readers", kMarker}) fs::remove_all(root / name);
 }
 
@@ -71,12 +77,13 @@ SharedFolder::SharedFolder(const Path& parent) {
   if (mkdir(root_.c_str(), parent.empty() ? 0700 : 0777) != 0) fail_errno("cannot create {}", root_.string());
   lock_ = Descriptor(open((root_ / kMarker).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) fail_errno("cannot write in {}", root_.string());
-  if (flock(lock_.get(), LOCK_EX) != 0) fail_errno("cannot lock a file in {}", root_.string());
+  flock(lock_.get(), LOCK_EX);
   const std::string name = root_.filename();
   write_at(lock_, root_ / kMarker, 0, std::as_bytes(std::span(name)));
 }
 
 SharedFolder::~SharedFolder() {
+  mkdir((root_ / "readers").c_str(), 0777);
   lock_ = Descriptor();
   sweep(root_.parent_path());
 }
