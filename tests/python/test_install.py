@@ -13,6 +13,8 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 PLAIN = {key: value for key, value in os.environ.items() if not key.startswith(("MBRIDGE", "PYTHON", "GIT_"))}
+# The names under which the main build met the compilers, so that ccache has their work.
+PLAIN = {"CC": "cc", "CXX": "c++"} | PLAIN
 WITHOUT_CUDA = "--config-settings=cmake.define.MBRIDGE_CUDA=OFF"
 CONVERT = """
 import sys, mbridge_native
