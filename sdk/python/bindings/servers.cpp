@@ -38,7 +38,7 @@ std::shared_ptr<live::WeightStream> open_stream(nb::handle make, const live::Str
           }};
 }
 
-std::string sync_stream(Servers& self, const nb::callable& make_stream) {
+std::string sync_stream(Servers& self, const nb::typed<nb::callable, OpenStream(StreamRequest)>& make_stream) {
   return without_gil([&] {
     return dump_json(self.sync(
         [&](const live::StreamOptions& options) { return open_stream(make_stream, options, self.options().gpu); }));
