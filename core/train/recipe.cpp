@@ -153,7 +153,7 @@ std::string shown(const YAML::Node& value) {
   return line.c_str();
 }
 
-void check_algorithm(const Recipe& recipe, const Settings& settings) {
+void check_sections(const Recipe& recipe, const Settings& settings) {
   for (const auto& [key, setting] : settings) {
     const std::string section = key.substr(0, key.find('.'));
     const bool is_unused = section == "rollout"
@@ -161,6 +161,8 @@ void check_algorithm(const Recipe& recipe, const Settings& settings) {
                                : (section == "grpo" || section == "gkd") && section != recipe.algorithm;
     if (is_unused && gives(settings, key))
       refuse("{} is given ({}), but algorithm is {}", key, setting.origin, recipe.algorithm);
+    if (section == "sync" && gives(settings, key) && recipe.sync.server.empty())
+      refuse("{} is given ({}) without sync.server. Add that, or sync=null.", key, setting.origin);
   }
   if (recipe.algorithm != "sft" && gives(settings, "dataset.packing") && recipe.dataset.packing)
     refuse("dataset.packing cannot go with algorithm={}. A micro-batch has no padding anyway.", recipe.algorithm);
@@ -221,7 +223,7 @@ Recipe read_recipe(const std::vector<std::string>& words) {
     const auto& [value, origin] = settings.at(key.name);
     if (!assign(key, value)) refuse("{}: {} is {}, but takes {}", origin, key.name, shown(value), expectation(key));
   }
-  check_algorithm(recipe, settings);
+  check_sections(recipe, settings);
   check_together(recipe, settings);
   recipe.dataset.packing &= recipe.algorithm == "sft";
   return recipe;

@@ -84,6 +84,7 @@ def test_mistakes_are_refused_before_the_first_step(hf_model, new_run, tmp_path)
         ({"gkd.beta": 1}, "but algorithm is grpo"),
         ({"grpo.num_generations": 3}, "not a multiple of grpo.num_generations"),
         ({"grpo.reference_model": "other"}, "grpo.beta is 0"),
+        ({"sync.interval": 2}, "without sync.server"),
         ({"dataset.packing": True}, "dataset.packing"),
     ]:
         run.refuses(keys, naming=message, status=2)
