@@ -3,7 +3,7 @@
     python tests/bench/live_speed.py BUILD [--only bridge|stream] [--models NAME...]
 
 BUILD needs the targets python_package and stream_speed. Each time is the median of the trials, on the slowest rank,
-with the files in the page cache.
+with the files in the page cache. CPU time is summed over the ranks.
 """
 
 import argparse
@@ -41,17 +41,20 @@ MODELS = {
 }
 
 
-def timed(work: Callable[[], object], trials: int) -> float:
+def timed(work: Callable[[], object], trials: int) -> dict[str, float]:
+    import torch
     import torch.distributed as dist
 
-    seconds = []
+    seconds, used = [], []
     for _ in range(trials):
         dist.barrier()
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         work()
         dist.barrier()
         seconds.append(time.perf_counter() - start)
-    return round(statistics.median(seconds), 3)
+        dist.all_reduce(cpu := torch.tensor(time.process_time() - cpu_start))
+        used.append(cpu.item())
+    return {"seconds": round(statistics.median(seconds), 3), "cpu_seconds": round(statistics.median(used), 3)}
 
 
 def drain(weights: Iterable[object]) -> None:
@@ -88,14 +91,13 @@ def run_rank(rank: int, ranks: int, folder: Path, sizes: dict[str, int], trials:
             lambda: drain(theirs.export_hf_weights(model, show_progress=False, conversion_tasks=tasks)), trials
         )
     result["our_load"] = timed(lambda: ours.load_hf_weights(model), trials)
+    result["our_first_export"] = timed(lambda: drain(ours.export_hf_weights(model)), 1)
     Path("/proc/self/clear_refs").write_text("5")
     before = status_bytes("VmRSS:")
     result["our_export"] = timed(lambda: drain(ours.export_hf_weights(model)), trials)
     result["added_bytes"] = status_bytes("VmHWM:") - before
     if ranks > 1:
         result["our_export_to_rank_0"] = timed(lambda: drain(ours.export_weights(model, only_master_rank=True)), trials)
-    else:
-        result["sharded_state_dict"] = timed(model[0].sharded_state_dict, trials)
     if rank == 0:
         print(folder.name, f"on {ranks} ranks:", json.dumps(result), flush=True)
     torch.distributed.barrier()

@@ -22,18 +22,21 @@ uint64_t status_bytes(const std::string& key) {
 }
 
 Json measure(const std::function<void()>& work) {
-  std::vector<double> seconds;
+  std::vector<double> seconds, used;
   uint64_t peak = 0;
   for (int trial = 0; trial < 5; ++trial) {
     std::ofstream("/proc/self/clear_refs") << "5";
     const uint64_t before = status_bytes("VmRSS:");
     const auto start = std::chrono::steady_clock::now();
+    const std::clock_t cpu_start = std::clock();
     work();
+    used.push_back(static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC);
     seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     peak = std::max(peak, status_bytes("VmHWM:") - before);
   }
   std::sort(seconds.begin(), seconds.end());
-  return {{"seconds", seconds[seconds.size() / 2]}, {"added_bytes", peak}};
+  std::sort(used.begin(), used.end());
+  return {{"seconds", seconds[seconds.size() / 2]}, {"cpu_seconds", used[used.size() / 2]}, {"added_bytes", peak}};
 }
 
 void drain(const std::unique_ptr<WeightStream>& stream) {

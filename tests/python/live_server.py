@@ -11,21 +11,22 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("support", "
 import adapter_server  # it installs the stand-ins, so it comes first
 
 # isort: split
+import mbridge_native
 import pytest
 import torch
 import torch.distributed as dist
+from mbridge_native import AutoBridge
 from megatron.bridge.peft.utils import create_peft
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.transformer.module import Float16Module
 from safetensors.torch import save_file
 from swift_layout import SwiftLoRA
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hf_files
-import mbridge_native
 import megatron_oracle as oracle
 import megatron_server
-from mbridge_native import AutoBridge
 
 
 def join(rank, ranks, rendezvous, tp=1, pp=1, vp=None, ep=1, etp=1):
@@ -138,6 +139,20 @@ def trainers_calls(rank, ranks, rendezvous, hf, other, layout, out):
     if rank == ranks - 1:
         save_file({name: weight.clone() for name, weight in quantised.items()}, f"{out}/fp8.safetensors")
     bridge.save_weights(chunks, f"{out}/weights", max_shard_size="50KB")
+
+    # A step changes the weights in place. What is kept between exports keeps no memory alive.
+    for _ in range(2):
+        for parameter in (each for chunk in inner for each in chunk.parameters()):
+            parameter.neg_()
+        expected = {name: -weight for name, weight in expected.items()}
+        hf_files.assert_same_bits(dict(bridge.export_hf_weights(chunks)), expected)
+    moved = inner[0].decoder.layers[0].mlp.router.weight
+    if rank == 1:
+        moved.data = moved.data.clone()
+    hf_files.assert_same_bits(dict(bridge.export_hf_weights(chunks)), expected)
+    if rank == 1:
+        moved.data, left = moved.data.clone(), StorageWeakRef(moved.untyped_storage())
+        assert left.expired()
 
     # Memory that has moved is found again, and what was exported before stays as it was.
     for parameter in (each for chunk in inner for each in chunk.parameters()):

@@ -4,13 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import mbridge_native
 import pytest
 import torch
+from mbridge_native import AutoBridge, _core
 
 import hf_files
-import mbridge_native
 import peft_files
-from mbridge_native import AutoBridge, _core
 
 
 class Whole(torch.nn.Module):

@@ -110,12 +110,15 @@ void bind_live_model(nb::module_& module) {
           },
           "name"_a)
       .def(
+          "let_go", [](HeldModel& self) { self.shards.clear(); },
+          "From now on the caller sees to it that the memory is there when it is used.")
+      .def(
           "stream",
-          [](nb::pointer_and_handle<HeldModel> self, const StreamRequest& request) {
+          [](nb::pointer_and_handle<HeldModel> self, const StreamRequest& request, nb::handle memory) {
             return OpenStream(without_gil([&] { return self.p->model->stream(request.options); }), request.device,
-                              nb::borrow(self.h));
+                              nb::make_tuple(self.h, memory));
           },
-          "options"_a);
+          "options"_a, "memory"_a, "The stream keeps `memory` alive.");
 }
 
 }  // namespace mbridge::python

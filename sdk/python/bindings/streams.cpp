@@ -116,6 +116,7 @@ void bind_streams(nb::module_& module) {
             });
           },
           "folder"_a, "weights_only"_a, "show_progress"_a)
+      .def_prop_ro("is_open", &OpenStream::is_open)
       .def("close", &OpenStream::close);
 
   module.def("stream_checkpoint", stream_stored, "model"_a, "adapter"_a.none(), "options"_a);

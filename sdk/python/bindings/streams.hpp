@@ -21,6 +21,7 @@ class OpenStream {
   ~OpenStream() { close(); }
 
   live::WeightStream& get() const;
+  bool is_open() const { return stream_ != nullptr; }
   void close();
 
   int device;

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -69,12 +70,27 @@ class MegatronModel:
         self.adapter = self.adapter_settings(content) if self.takes_adapter else None
         self.shards: list[Shard] = []
         self.entries: list[tuple[Any, str, Any, Any]] = []
+        self.memory = [
+            each.data for chunk in self.chunks for each in itertools.chain(chunk.parameters(), chunk.buffers())
+        ]
+        self.device = self.memory[0].device if self.memory else torch.device("cpu")
+        self.synchronize()
+
+    def whereabouts(self) -> object:
+        """Equal for two calls only if the shards are where they were. It keeps no memory alive."""
+        places = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in self.memory]
+        return [weakref.ref(chunk) for chunk in self.chunks], self.takes_adapter, self.adapter, places
+
+    def find_shards(self) -> None:
         for chunk in self.chunks:
             self.add_chunk(chunk)
-        if writes:
+        if self.writes:
             self.require_loadable()
-        self.device = next((shard[3].device for shard in self.shards if shard[3].is_cuda), torch.device("cpu"))
         self.synchronize()
+
+    def has_copies(self) -> bool:
+        own = {memory_of(tensor) for tensor in self.memory}
+        return any(memory_of(shard[3]) not in own for shard in self.shards)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

@@ -15,6 +15,7 @@ from ._weights import ConversionTask, HFWeightTuple, Shard, tasks_of, tensors_of
 if TYPE_CHECKING:
     import torch
 
+    from ._exports import Kept
     from .provider import Provider
 
 PEFT_PREFIX = "base_model.model."
@@ -73,6 +74,7 @@ class AutoBridge:
     def __init__(self, pretrained: _core.Pretrained, dtype: str | None = None, drop_mtp: bool = False) -> None:
         self.pretrained, self.dtype, self.drop_mtp = pretrained, dtype, drop_mtp
         self._described: dict[bool, _core.Described] = {}
+        self._kept: dict[object, Kept] = {}
 
     @property
     def hf_model_id(self) -> str:
@@ -143,7 +145,7 @@ class AutoBridge:
 
     def get_conversion_tasks(self, megatron_model: Any, hf_path: str | Path | None = None) -> list[ConversionTask]:
         """The name, shape and dtype of each tensor that `export_hf_weights` will give, in order."""
-        return tasks_of(self._of(hf_path).weight_stream(megatron_model, _core.StreamOptions(Content.model)))
+        return tasks_of(self._of(hf_path).weight_stream(megatron_model, _core.StreamOptions()))
 
     def export_hf_weights(
         self,
@@ -238,14 +240,11 @@ class AutoBridge:
         converter: object = None,
     ) -> None:
         refuse(converter=converter)
-        if not peft_format:
-            return self._load(mg_models, hf_model_dir, adapter_name)
-        if native_of(mg_models):
+        if peft_format and native_of(mg_models):
             raise UsageError(
                 'a provider\'s model takes an adapter when it is made: set provider.recipe["peft.adapter"]'
             )
-        with self._live(mg_models, Content.adapter, adapter_name, writes=True) as (live, _):
-            return live.load_adapter(os.fspath(hf_model_dir))
+        self._load(mg_models, hf_model_dir, adapter_name, Content.adapter if peft_format else Content.model)
 
     def export_weights(
         self,
@@ -286,46 +285,44 @@ class AutoBridge:
         """What all exports and saves, and a sync to a server, are made of."""
         if native := native_of(model):
             return native.weight_stream(options)
-        with self._live(model, options.content, adapter_name, writes=False) as (live, _):
-            return live.stream(options)
+        from ._exports import start_stream
+
+        return start_stream(chunks_of(model), options, adapter_name, self._describe, self._kept)
+
+    def _describe(self, has_mtp: bool) -> _core.Described:
+        drop_mtp = self.drop_mtp or not has_mtp
+        if drop_mtp not in self._described:
+            self._described[drop_mtp] = self.pretrained.described(drop_mtp)
+        return self._described[drop_mtp]
 
     def _of(self, hf_path: str | Path | None) -> "AutoBridge":
         return self if hf_path is None else AutoBridge(_core.Pretrained(os.fspath(hf_path)), self.dtype, self.drop_mtp)
 
-    def _load(self, model: Any, hf_path: str | Path | None, adapter_name: str) -> None:
-        with self._live(model, Content.model, adapter_name, writes=True, hf_path=hf_path) as (live, checkpoint):
-            live.load(checkpoint)
-
-    @contextlib.contextmanager
-    def _live(
-        self, model: Any, content: Content, adapter_name: str, writes: bool, hf_path: str | Path | None = None
-    ) -> Iterator[tuple[_core.LiveModel, _core.Described]]:
+    def _load(self, model: Any, path: str | Path | None, adapter_name: str, content: Content = Content.model) -> None:
         from ._channels import all_or_none, join_world
         from ._megatron_core import MegatronModel
 
-        def describe(has_mtp: bool) -> _core.Described:
-            drop_mtp = self.drop_mtp or not has_mtp
-            if writes and content == Content.model:
-                return self._of(hf_path).pretrained.open(drop_mtp)
-            if drop_mtp not in self._described:
-                self._described[drop_mtp] = self.pretrained.described(drop_mtp)
-            return self._described[drop_mtp]
-
         ranks = join_world()
-        step = all_or_none(ranks, f"{'a load' if writes else 'an export'} ({content.name})")
+        step = all_or_none(ranks, f"a load ({content.name})")
         if native := native_of(model):
-            with native.live_shards(writes) as shards:
+            with native.live_shards(True) as shards:
                 with step:
-                    described = describe(has_mtp=True)
-                yield _core.LiveModel(described, shards, ranks, _core.Naming.parameters), described
+                    checkpoint = self._of(path).pretrained.open(self.drop_mtp)
+                _core.LiveModel(checkpoint, shards, ranks, _core.Naming.parameters).load(checkpoint)
             return
         with step:
-            megatron = MegatronModel(chunks_of(model), content, adapter_name, writes)
-            described = describe(megatron.has_mtp)
+            megatron = MegatronModel(chunks_of(model), content, adapter_name, writes=True)
+            megatron.find_shards()
+            if content == Content.adapter:
+                described = self._describe(megatron.has_mtp)
+            else:
+                described = self._of(path).pretrained.open(self.drop_mtp or not megatron.has_mtp)
             megatron.require_row_order(described)
-        yield megatron.live(described, ranks), described
-        if writes:
-            megatron.take_copies()
+        if content == Content.adapter:
+            megatron.live(described, ranks).load_adapter(str(path))
+        else:
+            megatron.live(described, ranks).load(described)
+        megatron.take_copies()
 
     def __repr__(self) -> str:
         return f"AutoBridge({self.hf_model_id!r})"
