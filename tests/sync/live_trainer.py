@@ -36,8 +36,10 @@ def train_and_sync(rank, ranks, rendezvous, hf, layout, url, alone, out):
         torch.distributed.barrier()
     with pytest.raises(Error, match="neither a Megatron-Core model"):
         servers.sync(bridge, [torch.nn.Linear(1, 1)] if rank == 1 else chunks)
+    with pytest.raises(Error, match="absent"):
+        servers.sync_checkpoint(f"{out}/absent" if rank == 0 else hf)
     if not alone:
-        servers.sync_checkpoint(hf)
+        servers.sync_checkpoint(hf if rank == 0 else f"{out}/absent")
 
 
 if __name__ == "__main__":

@@ -132,6 +132,20 @@ def test_weights_of_another_model_are_refused(mbridge, hf_model, serve, sync, ki
     assert set(server.requests) <= LOOKING
 
 
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("rope_theta", {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}),
+        ("num_experts", {"n_routed_experts": 64}),
+    ],
+)
+def test_a_setting_is_compared_however_it_is_spelt(mbridge, hf_model, serve, sync, key, change):
+    served, sent = hf_model("qwen3_moe", "served"), hf_model("qwen3_moe", "sent")
+    server = serve("vllm", served)
+    hf_files.edit_config(served, drop=["num_experts", "num_local_experts", "rope_theta"], **change)
+    mbridge.refuses(*sync(server, model=sent), naming=f"whose {key} is")
+
+
 def test_what_a_server_cannot_take_is_refused_by_name(mbridge, serve, sync, old, tmp_path):
     server, dora = serve("vllm", old), tmp_path / "dora"
     peft_files.make(old, dora, target_modules=["q_proj"], use_dora=True)

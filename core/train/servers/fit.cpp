@@ -11,7 +11,15 @@ namespace {
 
 constexpr std::array kShapingKeys{"model_type",          "num_hidden_layers",   "hidden_size", "intermediate_size",
                                   "num_attention_heads", "num_key_value_heads", "head_dim",    "vocab_size",
-                                  "tie_word_embeddings", "rope_theta"};
+                                  "tie_word_embeddings", "rope_theta",          "num_experts", "moe_intermediate_size",
+                                  "num_experts_per_tok"};
+
+// Some have several spellings, which differ between models and between releases of transformers.
+const Json& setting(const Json& config, std::string_view key) {
+  if (!member(config, key).is_null()) return member(config, key);
+  if (key != "num_experts") return member(member(config, "rope_parameters"), key);
+  return member(config, config.contains("num_local_experts") ? "num_local_experts" : "n_routed_experts");
+}
 
 Json config_of(const live::WeightStream& stream) {
   const auto file = std::ranges::find(stream.side_files(), kConfigFile, &SideFile::name);
@@ -51,7 +59,7 @@ void require_fit(const live::WeightStream& stream, const Server& server, const S
   }
   if (theirs.is_null() && !served.model_type.empty()) theirs["model_type"] = served.model_type;
   for (const char* key : kShapingKeys) {
-    const Json &sent = member(ours, key), &running = member(theirs, key);
+    const Json &sent = setting(ours, key), &running = setting(theirs, key);
     if (sent.is_null() || running.is_null() || sent == running) continue;
     fail("{} runs a model whose {} is {}, and these weights have {}. Start it from a checkpoint of this model.", url,
          key, show(running), show(sent));

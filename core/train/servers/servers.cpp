@@ -212,9 +212,9 @@ Path Servers::send_by_folder(live::WeightStream& stream, std::optional<SignalHol
 // A rank that fails drops its stream, which stops the others'.
 Json Servers::attempt(const MakeStream& make_stream, std::optional<SignalHold>& hold) {
   const std::shared_ptr<live::WeightStream> stream = make_stream(options_.stream);
+  if (!team_.leads() && (!stream || stream->leads())) return {};  // rank 0 reads alone
   if (team_.leads()) check(*stream);
   Json report = report_on(*stream);
-  if (!team_.leads() && stream->leads()) return report;  // of a checkpoint, which rank 0 reads alone
   if (route_ == "nccl") {
     throw_if_interrupted();
     if (!hold) hold.emplace();

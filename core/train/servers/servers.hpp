@@ -23,6 +23,7 @@ struct ServerOptions {
   live::StreamOptions stream;  // its device is used only for NCCL
 };
 
+// Null on the other ranks, for weights that rank 0 reads alone.
 using MakeStream = std::function<std::shared_ptr<live::WeightStream>(const live::StreamOptions&)>;
 
 // The inference servers that are to hold a model's weights. Only rank 0 tells them anything. All ranks make this, and
@@ -35,6 +36,7 @@ class Servers {
   Servers(const Servers&) = delete;
 
   const ServerOptions& options() const { return options_; }
+  bool leads() const { return team_.leads(); }
 
   // "nccl", "folder" or "adapter".
   const std::string& route() const { return route_; }

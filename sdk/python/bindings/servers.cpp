@@ -47,14 +47,16 @@ std::string sync_stream(Servers& self, const nb::typed<nb::callable, OpenStream(
 
 std::string sync_checkpoint(Servers& self, const std::string& name, const std::optional<std::string>& adapter_name) {
   const Registry& registry = plugins();
-  return without_gil([&] {
+  // It is opened within the sync, so that a failure reaches all ranks.
+  const auto make = [&](const live::StreamOptions& options) -> std::shared_ptr<live::WeightStream> {
+    if (!self.leads()) return nullptr;
     const Model model = open_model(open_checkpoint({.name = name}), {}, registry);
     const auto adapter =
         adapter_name ? open_adapter(open_checkpoint({.name = *adapter_name, .wanted = Wanted::adapter}), model, {})
                      : nullptr;
-    return dump_json(self.sync(
-        [&](const live::StreamOptions& options) { return live::stream_checkpoint(model, adapter, options); }));
-  });
+    return live::stream_checkpoint(model, adapter, options);
+  };
+  return without_gil([&] { return dump_json(self.sync(make)); });
 }
 
 std::vector<std::pair<TokenIds, bool>> complete(const Servers& self, const std::vector<TokenIds>& prompts, int64_t n,
