@@ -118,7 +118,7 @@ void bind_live_model(nb::module_& module) {
             return OpenStream(without_gil([&] { return self.p->model->stream(request.options); }), request.device,
                               nb::make_tuple(self.h, memory));
           },
-          "options"_a, "memory"_a, "The stream keeps `memory` alive.");
+          "options"_a, "memory"_a = nb::none(), "The stream keeps `memory` alive.");
 }
 
 }  // namespace mbridge::python

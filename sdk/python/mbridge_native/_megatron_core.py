@@ -43,11 +43,11 @@ def leaves(built: Any) -> Iterator[Any]:
 def data_of(built: Any) -> Any:
     if isinstance(built, dict):
         return {key: data_of(each) for key, each in built.items()}
-    return [data_of(each) for each in built] if isinstance(built, list) else built.data
+    return [data_of(each) for each in built] if isinstance(built, list) else built.data.detach()
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return int(tensor.untyped_storage().data_ptr())
 
 
 def require_plain(name: str, tensor: torch.Tensor) -> None:
@@ -188,7 +188,6 @@ class MegatronModel:
             if built is not entry and sum(piece.data.numel() for piece in leaves(built)) > entry.data.numel():
                 raise _core.UsageError(f"{name} is shared by several experts, so each cannot be given its own values")
 
-    @torch.no_grad()
     def take_copies(self) -> None:
         """After a load: some modules offer a copy of a weight, not its memory."""
         for chunk in self.chunks:
