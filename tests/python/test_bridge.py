@@ -1,5 +1,6 @@
 """AutoBridge's calls that need no Megatron: checkpoints, streams, saves and refusals."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -131,3 +132,28 @@ def test_a_checkpoint_streams_with_its_adapter_merged(hf_model, tmp_path):
     )
     streamed = {name: weight for bucket in iter(stream.next_bucket, []) for name, weight in bucket}
     torch.testing.assert_close(streamed, dict(merged.state_dict()))
+
+
+def test_ranks_can_end_with_an_export_still_open(hf_model, tmp_path):
+    """Over gloo alone, as between machines."""
+    script = """if True:
+        import sys, torch
+        from pathlib import Path
+        from test_bridge import AutoBridge, Whole, hf_files
+        rank, hf = int(sys.argv[1]), Path("hf")
+        torch.distributed.init_process_group("gloo", init_method=f"file://{Path.cwd()}/meet", rank=rank, world_size=2)
+        model, bridge = Whole(), AutoBridge.from_hf_pretrained(hf)
+        model.values = dict(list(model.values.items())[rank::2])
+        bridge.load_hf_weights(model)
+        hf_files.assert_same_bits(dict(bridge.export_hf_weights(model)), hf_files.tensors(hf))
+        weights = bridge.export_hf_weights(model, bucket_bytes=5_000)
+        next(weights)"""
+    hf_model()
+    settings = {"MBRIDGE_SHARED_MEMORY": "0", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    commands = [[sys.executable, "-c", script, rank] for rank in "01"]
+    ranks = [subprocess.Popen(command, cwd=tmp_path, env=os.environ | settings) for command in commands]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

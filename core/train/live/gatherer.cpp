@@ -53,7 +53,7 @@ int Gatherer::sender_to(int reader, const std::vector<int>& holders) const {
 }
 
 // A parcel has the same place in the staging of every rank.
-graph::Collective Gatherer::pack(Parcels parcels, int readers, int threads) {
+graph::Collective Gatherer::pack(Parcels& parcels, int readers, int threads) {
   const int self = ranks().world.index;
   graph::Collective messages{.purpose = "its part of the weights"};
   std::vector<std::pair<HeldBox, Strided>> copies;
@@ -95,8 +95,7 @@ void Gatherer::gather(std::span<const Need> needs, bool to_every_rank, const std
     staging_.emplace(ranks(), 2 * std::bit_ceil(bytes));
   }
   graph::Collective messages;
-  ranks().together(subject,
-                   [&] { messages = pack(std::move(parcels), to_every_rank ? ranks().world.size() : 1, threads); });
+  ranks().together(subject, [&] { messages = pack(parcels, to_every_rank ? ranks().world.size() : 1, threads); });
   ranks().exchange(std::move(messages));
 } catch (const std::exception& error) {
   throw Disagreement(error.what());

@@ -52,7 +52,7 @@ class Gatherer final : public Source {
 
   Parcels parcels_of(std::span<const Need> needs) const;
   int sender_to(int reader, const std::vector<int>& holders) const;
-  graph::Collective pack(Parcels parcels, int readers, int threads);
+  graph::Collective pack(Parcels& parcels, int readers, int threads);
 
   std::shared_ptr<const Holdings> holdings_;
   std::unique_ptr<Stream> stream_;

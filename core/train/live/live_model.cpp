@@ -78,7 +78,7 @@ bool is_of_adapter(const std::string& key) {
 }
 
 std::shared_ptr<Mapping> match_parameters(const Source& held, const Description& description, TensorAudit& audit) {
-  const auto mapping = std::make_shared<Mapping>();
+  auto mapping = std::make_shared<Mapping>();
   mapping->tensors.fill(description.parameters());
   for (size_t i = 0; i < description.parameters().size(); ++i) {
     TensorInfo& tensor = mapping->tensors[kStored][i];
