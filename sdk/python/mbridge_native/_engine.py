@@ -108,7 +108,7 @@ class Run:
         gradients: dict[str, torch.Tensor] = {}
         for shard, total in zip(engine.shards, sums, strict=True):
             if total is not None:
-                shard.hand_out(total, gradients)
+                shard.hand_out(shard.narrowed(total, self.tensors), gradients)
         for name in self.names:
             if self.tensors[name] is self.embedding.weight and self.embedding.padding_idx is not None:
                 gradients[name][self.embedding.padding_idx] = 0

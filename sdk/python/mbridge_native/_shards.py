@@ -97,6 +97,12 @@ class Shard:
             for in_shard, in_tensor in member.pairs(value, tensor.data):
                 in_tensor.copy_(in_shard)
 
+    def narrowed(self, gradient: torch.Tensor, tensors: Tensors) -> torch.Tensor:
+        """In the members' dtype. Autograd would cast it too, but into fresh pages, which is much slower."""
+        if any(tensors[member.name].dtype != torch.bfloat16 for member in self.members):
+            return gradient
+        return self.kernels.zeros((len(gradient) + 1) // 2).view(torch.bfloat16)[: len(gradient)].copy_(gradient)
+
     def hand_out(self, shard: torch.Tensor, tensors: dict[str, torch.Tensor]) -> None:
         """Adds the members' parts of `shard`, such as their gradients, to `tensors`."""
         for member in self.members:
