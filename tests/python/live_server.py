@@ -3,7 +3,9 @@
 import json
 import math
 import sys
+import warnings
 from argparse import Namespace
+from datetime import timedelta
 from pathlib import Path
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("support", "adapters")]
@@ -91,6 +93,7 @@ def write_logits(chunks, hf, path):
 def round_trip(rank, ranks, rendezvous, hf, layout, out):
     chunks = build(hf, join(rank, ranks, rendezvous, **layout))
     bridge = AutoBridge.from_hf_pretrained(hf)
+    warnings.filterwarnings("error", "the live model has")
     assert bridge.load_hf_weights(chunks) is chunks
     assert not any(weight.isnan().any() for weight in weights_of(chunks))
     write_logits(chunks, hf, f"{out}/logits.safetensors")
@@ -228,6 +231,35 @@ def copies(rank, ranks, rendezvous, hf):
 
 
 @torch.no_grad()
+def without_gloo(rank, ranks, rendezvous, hf):
+    """As when the world runs on NCCL. The first stage is in more groups than the second."""
+    chunks = build(hf, join(rank, ranks, rendezvous, pp=2))
+    dist.get_backend_config = lambda group: "cuda:nccl"
+    dist.distributed_c10d.default_pg_timeout = timedelta(seconds=60)
+    bridge = AutoBridge.from_hf_pretrained(hf)
+    hf_files.assert_same_bits(
+        dict(bridge.export_hf_weights(bridge.load_hf_weights(chunks))), hf_files.tensors(Path(hf))
+    )
+
+
+@torch.no_grad()
+def overlapped_gather(rank, ranks, rendezvous, hf):
+    """Each rank updates its own part of the parameters, as the distributed optimizer does."""
+    [inner] = build(hf, join(rank, ranks, rendezvous))
+    options = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True
+    )
+    with torch.enable_grad():
+        model = DistributedDataParallel(inner.config, options, inner)
+    bridge = AutoBridge.from_hf_pretrained(hf)
+    bridge.load_hf_weights(model)
+    for bucket in (bucket for buffer in model.buffers for bucket in buffer.buckets):
+        bucket.param_data.chunk(ranks)[rank].neg_()
+    negated = {name: -weight for name, weight in hf_files.tensors(Path(hf)).items()}
+    hf_files.assert_same_bits(dict(bridge.export_hf_weights(model)), negated)
+
+
+@torch.no_grad()
 def without_mtp(rank, ranks, rendezvous, hf, out):
     chunks = build(hf, join(rank, ranks, rendezvous), mtp_num_layers=None)
     bridge = AutoBridge.from_hf_pretrained(hf)
@@ -281,4 +313,4 @@ def serve(*jobs):
 
 
 if __name__ == "__main__":
-    serve(round_trip, trainers_calls, faults, copies, without_mtp, adapted)
+    serve(round_trip, trainers_calls, faults, copies, without_gloo, overlapped_gather, without_mtp, adapted)

@@ -112,7 +112,9 @@ def test_a_save_replaces_a_folders_weights_and_keeps_its_other_files(hf_model, t
     bridge = AutoBridge.from_hf_pretrained(hf)
     bridge.save_weights(bridge.load_hf_weights(model), out, max_shard_size="30KB")
     (out / "notes.txt").write_text("mine")
+    (out / "model-best.safetensors").write_text("mine")
     bridge.save_hf_pretrained(bridge.load_hf_weights(model, other), out)
+    (out / "model-best.safetensors").rename(tmp_path / "kept")
     assert [file.name for file in out.glob("model*")] == ["model.safetensors"]
     assert (out / "notes.txt").read_text() == "mine"
     hf_files.assert_same_logits(hf_files.logits(out), hf_files.logits(other))
@@ -122,6 +124,25 @@ def test_a_save_replaces_a_folders_weights_and_keeps_its_other_files(hf_model, t
         bridge.save_hf_pretrained(model, out, weight_dtype=torch.float16)
     hf_files.assert_same_bits(out, other)
     assert not list(out.glob(".*"))
+
+
+def test_a_model_is_not_saved_under_an_adapter(hf_model, tmp_path):
+    hf = hf_model()
+    bridge = AutoBridge.from_hf_pretrained(hf)
+    peft_files.make(hf, tmp_path / "adapter", target_modules=["q_proj"])
+    with pytest.raises(mbridge_native.Error, match="holds an adapter"):
+        bridge.save_hf_pretrained(bridge.load_hf_weights(Whole()), tmp_path / "adapter")
+
+
+def test_settings_that_change_the_logits_are_compared(hf_model):
+    bridge, model = AutoBridge.from_hf_pretrained(hf_model()), Whole()
+    model.rotary_base = 77
+    with pytest.warns(UserWarning, match="rotary_base=77"):
+        bridge.load_hf_weights(model)
+    del model.rotary_base
+    model.config.rotary_interleaved = True
+    with pytest.raises(ValueError, match="rotary_interleaved=true"):
+        bridge.load_hf_weights(model)
 
 
 def test_a_checkpoint_streams_with_its_adapter_merged(hf_model, tmp_path):

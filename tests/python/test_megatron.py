@@ -90,6 +90,14 @@ def test_weights_that_a_module_offers_as_copies_are_loaded(live, hf_model):
     live.run("copies", 2, hf=hf_model(dtype=torch.float32))
 
 
+def test_stages_meet_in_a_world_that_has_no_gloo(live, hf_model):
+    live.run("without_gloo", 2, hf=hf_model(dtype=torch.float32))
+
+
+def test_an_update_that_is_not_yet_gathered_is_exported_whole(live, hf_model):
+    live.run("overlapped_gather", 2, hf=hf_model(dtype=torch.float32))
+
+
 GPT = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
 LORA = {"dim": 4, "alpha": 6}
 ADAPTERS = {

@@ -1,5 +1,7 @@
 #include "core/train/live/placing.hpp"
 
+#include <regex>
+
 #include "core/formats/hf_weights.hpp"
 
 namespace mbridge::live {
@@ -16,8 +18,8 @@ bool is_marker(const std::string& name) {
 
 bool is_replaced(const std::string& name, bool by_adapter) {
   if (by_adapter) return name == kPeftWeightsFile;
-  return name == kSafetensorsIndex || name == "model.safetensors" ||
-         (name.starts_with("model-") && name.ends_with(".safetensors"));
+  static const std::regex weights(R"(model(-\d+-of-\d+)?\.safetensors)");
+  return name == kSafetensorsIndex || std::regex_match(name, weights);
 }
 
 void move_in(const Path& arrivals, const Path& folder) {
@@ -54,6 +56,10 @@ void place(Output output, OutputOptions options, const Placing& placing) {
       fail("{} holds the model that this one began from, and is not written over. Choose another folder.",
            folder.string());
   }
+  const bool is_adapter = std::ranges::count(output.side_files, kPeftConfigFile, &SideFile::name) > 0;
+  if (joins && !is_adapter && fs::exists(folder / kPeftConfigFile))
+    fail("{} holds an adapter, which transformers would apply to these weights. Choose another folder.",
+         folder.string());
   if (joins) {
     options.destination /= kArrivals;
     options.overwrite = true;

@@ -3,8 +3,11 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "core/bridge/adapters/jobs.hpp"
+#include "core/bridge/settings.hpp"
 #include "sdk/python/bindings/calls.hpp"
 
 namespace mbridge::python {
@@ -35,6 +38,15 @@ void export_model(const Pretrained& self, const Path& source, const Path& destin
   if (drop_mtp) options.recorded["drop_mtp"] = true;
   Team alone;
   write_output(plan_export(model, options), options.output, alone);
+}
+
+auto differences_from(const SharedModel& self, const std::string& stated_json) {
+  Json stated = self->settings;
+  stated.update(parse_json_object(stated_json, "the live model's settings"));
+  std::vector<std::tuple<std::string, std::string, std::string>> found;
+  for (const SettingDifference& each : differences(self->settings, normalised(std::move(stated))))
+    found.emplace_back(each.key, show(each.first), show(each.second));
+  return found;
 }
 
 }  // namespace
@@ -76,7 +88,9 @@ Model Pretrained::open(bool drop_mtp) const {
 
 void bind_pretrained(nb::module_& module) {
   nb::class_<SharedModel>(module, "Described", "A model's config, side files, names and shapes.")
-      .def_prop_ro("settings_json", [](const SharedModel& self) { return self->settings.dump(); });
+      .def_prop_ro("settings_json", [](const SharedModel& self) { return self->settings.dump(); })
+      .def("differences", differences_from, "stated_json"_a,
+           "The key, its own value and the stated one, of each setting that would change the logits.");
 
   nb::class_<Pretrained>(module, "Pretrained", "A folder or a hub id whose config a plugin has understood.")
       .def(

@@ -37,7 +37,9 @@ class Exchange:
         self.group = self.host_group = group
         if "gloo" not in dist.get_backend_config(group):
             members = dist.get_process_group_ranks(group)
-            self.host_group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+            # A local group's name counts the groups that a rank is in, so pipeline stages would never meet in one.
+            is_partial = len(members) < dist.get_world_size()
+            self.host_group = dist.new_group(members, backend="gloo", use_local_synchronization=is_partial)
         if device.type == "cuda":
             # NCCL lets a few ranks talk only after all have.
             dist.all_reduce(torch.zeros(1, device=device), group=group)

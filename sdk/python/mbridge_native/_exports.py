@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _core
 from ._channels import all_or_none, join_world
-from ._megatron_core import MegatronModel
+from ._megatron_core import MegatronModel, finish_gathers
 
 
 @dataclass
@@ -38,6 +38,7 @@ def start_stream(
     kept: dict[object, Kept],
 ) -> _core.WeightStream:
     ranks, key = join_world(), (options.content, adapter_name)
+    finish_gathers(chunks, ranks)
     with all_or_none(ranks, f"an export ({options.content.name})"):
         model = MegatronModel(chunks, options.content, adapter_name, writes=False)
         earlier = kept.pop(key, None)
@@ -48,7 +49,7 @@ def start_stream(
         with all_or_none(ranks, "the search for shards"):
             model.find_shards()
             described = describe(model.has_mtp)
-            model.require_row_order(described)
+            model.compare_settings(described)
             whereabouts = None if model.has_copies() else model.whereabouts()
         live = model.live(described, ranks)
         live.let_go()

@@ -3,19 +3,22 @@
 import itertools
 import json
 import re
+import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from . import _core
+from ._channels import all_or_none
 from ._weights import Shard
 
 # Settings that change what the rows of a weight mean, and not its shape.
 ROW_ORDER = (
     "num_attention_heads",
     "num_query_groups",
+    "rotary_interleaved",
     "layernorm_zero_centered_gamma",
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
@@ -55,6 +58,26 @@ def require_plain(name: str, tensor: torch.Tensor) -> None:
         raise _core.UsageError(f"{name} is a {type(tensor).__name__}. FP8 parameters and FSDP are not supported.")
     if tensor.numel() and not memory_of(tensor):
         raise _core.UsageError(f"{name} has no memory: it is offloaded, or on the meta device")
+
+
+def finish_gathers(chunks: Sequence[Any], ranks: _core.Ranks) -> None:
+    """With overlap_param_gather, a rank has only its own part of a step's update until the next forward pass."""
+    late = [chunk for chunk in chunks if hasattr(chunk, "start_param_sync") and chunk.ddp_config.overlap_param_gather]
+    with all_or_none(ranks, "the start of a load or an export"):
+        for chunk in late:
+            for name, parameter in chunk.named_parameters():
+                require_plain(name, parameter)
+    with torch.no_grad():
+        for chunk in late:
+            chunk.start_param_sync(force_sync=True)
+
+
+def settings_of(chunk: Any, keys: Collection[str]) -> dict[str, Any]:
+    """Those that the model states in a form that JSON has. Some are arguments of the model, and not of its config."""
+    stated = {key: getattr(owner, key) for owner in (chunk, chunk.config) for key in keys if hasattr(owner, key)}
+    if hasattr(stated.get("activation_func"), "__name__"):
+        stated["activation_func"] = stated["activation_func"].__name__
+    return {key: value for key, value in stated.items() if isinstance(value, int | float | str | list | tuple | None)}
 
 
 class MegatronModel:
@@ -162,13 +185,14 @@ class MegatronModel:
             if len(self.shards) > before:
                 self.entries.append((chunk, name, entry, built))
 
-    def require_row_order(self, described: _core.Described) -> None:
-        settings = json.loads(described.settings_json)
-        for key in ROW_ORDER:
-            ours, theirs = settings.get(key), getattr(self.config, key, None)
-            is_unused = key == "num_query_groups" and getattr(self.config, "multi_latent_attention", False)
-            if (ours or None) != (theirs or None) and not is_unused:
-                raise _core.UsageError(f"the live model has {key}={theirs}, but the config implies {ours}")
+    def compare_settings(self, described: _core.Described) -> None:
+        """A trainer may mean to change a setting, but the config that goes with an export will not say so."""
+        stated = settings_of(self.chunks[0], json.loads(described.settings_json))
+        for key, implied, live in described.differences(json.dumps(stated, default=str)):
+            message = f"the live model has {key}={live}, but the config implies {implied}"
+            if key in ROW_ORDER:
+                raise _core.UsageError(message)
+            warnings.warn(f"{message}, so the same weights give other logits in each", stacklevel=1)
 
     def live(self, described: _core.Described, ranks: _core.Ranks) -> _core.LiveModel:
         alpha, dropout = self.adapter or (None, 0.0)

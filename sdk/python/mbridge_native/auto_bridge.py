@@ -300,7 +300,7 @@ class AutoBridge:
 
     def _load(self, model: Any, path: str | Path | None, adapter_name: str, content: Content = Content.model) -> None:
         from ._channels import all_or_none, join_world
-        from ._megatron_core import MegatronModel
+        from ._megatron_core import MegatronModel, finish_gathers
 
         ranks = join_world()
         step = all_or_none(ranks, f"a load ({content.name})")
@@ -310,6 +310,7 @@ class AutoBridge:
                     checkpoint = self._of(path).pretrained.open(self.drop_mtp)
                 _core.LiveModel(checkpoint, shards, ranks, _core.Naming.parameters).load(checkpoint)
             return
+        finish_gathers(chunks_of(model), ranks)
         with step:
             megatron = MegatronModel(chunks_of(model), content, adapter_name, writes=True)
             megatron.find_shards()
@@ -317,7 +318,7 @@ class AutoBridge:
                 described = self._describe(megatron.has_mtp)
             else:
                 described = self._of(path).pretrained.open(self.drop_mtp or not megatron.has_mtp)
-            megatron.require_row_order(described)
+            megatron.compare_settings(described)
         if content == Content.adapter:
             megatron.live(described, ranks).load_adapter(str(path))
         else:
