@@ -16,6 +16,8 @@ struct Flags : ConversionFlags {
 
 servers::ServerOptions server_options(const Flags& flags) {
   if (flags.merges && flags.adapter.empty()) throw UsageError("--merge-lora needs --adapter");
+  if (flags.servers.adapter_name != servers::ServerOptions().adapter_name && (flags.adapter.empty() || flags.merges))
+    throw UsageError("--adapter-name is for an --adapter that is sent alone");
   if (flags.output.verify) throw UsageError("--test-convert-precision cannot read weights back from a server");
   servers::ServerOptions options = flags.servers;
   options.folder = flags.folder;

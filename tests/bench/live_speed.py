@@ -121,7 +121,7 @@ def main() -> None:
         config, sizes = MODELS[name]
         with tempfile.TemporaryDirectory() as scratch:
             folder = synthetic.write_model(Path(scratch, name), config)
-            if args.only != "bridge" and name == "many":
+            if args.only != "bridge" and name != "dense":
                 subprocess.run([args.build / "test-bin/stream_speed", folder], check=True)
                 on_ranks(1, folder, {})
             if args.only != "stream":

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -78,6 +79,21 @@ def test_fp8_goes_only_to_a_server_that_runs_it(mbridge, hf_model, serve, sync, 
     assert {*plain.requests, *quantised.requests} <= LOOKING
     mbridge(*sync(quantised, model=new), "--quantize", "fp8")
     hf_files.assert_same_bits(quantised.weights, tmp_path / "wide2-fp8")
+
+
+def test_an_fp8_server_that_began_with_a_hub_id_gets_no_plain_weights(
+    mbridge, hf_model, serve, sync, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    wide, served = hf_model(name="wide", hidden_size=128, intermediate_size=256), Path("owner/fp8")
+    mbridge("quantize", "--hf-model", wide, "--format", "fp8", "--output", served)
+    mbridge.refuses(*sync(serve("vllm", served), model=wide), naming="runs a quantised model")
+    cached = tmp_path / "hub/models--owner--fp8"
+    shutil.copytree(served, cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    mbridge.refuses(*sync(serve("sglang", served), model=wide), naming="would be sent unquantised weights")
 
 
 @pytest.mark.parametrize("kind", KINDS)

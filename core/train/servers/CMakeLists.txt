@@ -2,7 +2,8 @@ mbridge_library(servers
   SOURCES
     connection.cpp fit.cpp nccl_route.cpp server.cpp servers.cpp sglang.cpp shared_folder.cpp signal_hold.cpp
     trainer_sync.cpp vllm.cpp
-  USES mbridge_live)
+  USES mbridge_live
+  PRIVATE mbridge_hub)
 
 # With the shared CUDA runtime, so that a test can stand in for it as for NCCL.
 if(TARGET mbridge_nccl_module)

@@ -4,7 +4,11 @@
 
 #include <algorithm>
 
+#include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/io/hub/cache.hpp"
+#include "core/io/hub/hub.hpp"
+#include "core/io/hub/settings.hpp"
 
 namespace mbridge::servers {
 namespace {
@@ -30,9 +34,17 @@ Json config_of(const live::WeightStream& stream) {
                            kConfigFile);
 }
 
+// The hub itself is not asked, as what looks like an id may be a folder's name.
+Path folder_of(const Server& server) {
+  if (!hub::is_model_id(server.origin.string())) return server.origin;
+  const hub::Cache cache(absolute(hub::cache_folder()), server.origin);
+  const std::optional<std::string> commit = cache.read_ref("main");
+  return commit ? cache.snapshot(*commit) : Path();
+}
+
 // Null unless the server's own folder can be read here.
 Json config_of(const Server& server) {
-  const Path file = server.origin / kConfigFile;
+  const Path file = folder_of(server) / kConfigFile;
   if (!file.is_absolute() || access(file.c_str(), R_OK) != 0) return nullptr;
   return parse_json_object(read_text(file), file.string());
 }
@@ -57,6 +69,15 @@ void require_fit(const live::WeightStream& stream, const Server& server, const S
            url, format_in(theirs), format_in(ours));
     }
   }
+  if (theirs.is_null() && served.is_quantised == true && member(ours, "quantization_config").is_null()) {
+    fail(
+        "{} runs a quantised model, and the config of {} cannot be read here to tell whether it quantises what it "
+        "loads. Quantise on the way if it was started from such weights, or else make that config readable.",
+        url, printable(server.origin.string()));
+  }
+  if (theirs.is_null())
+    log::warning("the config of {}, which {} runs, cannot be read here, so the weights are not checked against it",
+                 printable(server.origin.string()), url);
   if (theirs.is_null() && !served.model_type.empty()) theirs["model_type"] = served.model_type;
   for (const char* key : kShapingKeys) {
     const Json &sent = setting(ours, key), &running = setting(theirs, key);
