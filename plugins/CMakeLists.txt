@@ -1,6 +1,10 @@
 # A family is added by adding its folder.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${MBRIDGE_PLUGIN_DIR})
+add_custom_target(plugins)
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(file IN LISTS folders)
   get_filename_component(folder ${file} DIRECTORY)
   add_subdirectory(${folder})
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  add_dependencies(plugins ${targets})
 endforeach()

@@ -1,16 +1,20 @@
 add_library(mbridge_sdk INTERFACE)
 add_library(mbridge::sdk ALIAS mbridge_sdk)
-target_include_directories(mbridge_sdk INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/include)
-install(DIRECTORY include/ DESTINATION include)
+set_target_properties(mbridge_sdk PROPERTIES EXPORT_NAME sdk)
+target_include_directories(mbridge_sdk INTERFACE
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+include(cmake/mbridgeAddPlugin.cmake)
 
-# mbridge_add_plugin(NAME SOURCES...) builds NAME.so where the program looks for plugins.
-function(mbridge_add_plugin name)
-  add_library(${name}_plugin MODULE ${ARGN})
-  target_link_libraries(${name}_plugin PRIVATE mbridge::sdk)
-  target_compile_definitions(${name}_plugin PRIVATE PLUGIN_VERSION="${PROJECT_VERSION}")
-  set_target_properties(${name}_plugin PROPERTIES
-    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${MBRIDGE_PLUGIN_DIR})
-  install(TARGETS ${name}_plugin LIBRARY DESTINATION ${MBRIDGE_PLUGIN_DIR})
-  add_dependencies(plugins ${name}_plugin)
-endfunction()
-add_custom_target(plugins)
+# The plugins of this build that are projects of their own find the package here.
+set(package_dir lib/cmake/mbridge)
+set(package ${CMAKE_CURRENT_BINARY_DIR}/package)
+set(mbridge_DIR ${package} PARENT_SCOPE)
+configure_file(cmake/mbridgeConfig.cmake ${package}/mbridgeConfig.cmake COPYONLY)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(${package}/mbridgeConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+
+install(DIRECTORY include/ DESTINATION include)
+install(TARGETS mbridge_sdk EXPORT mbridge)
+install(EXPORT mbridge NAMESPACE mbridge:: FILE mbridgeTargets.cmake DESTINATION ${package_dir})
+install(FILES cmake/mbridgeAddPlugin.cmake cmake/mbridgeConfig.cmake ${package}/mbridgeConfigVersion.cmake
+  DESTINATION ${package_dir})

@@ -3,6 +3,7 @@ add_executable(mbridge
   merge_lora.cpp plugins.cpp quantize.cpp running.cpp selftest.cpp strip.cpp sync.cpp train.cpp verify.cpp)
 target_link_libraries(mbridge PRIVATE mbridge_selftest mbridge_run CLI11::CLI11)
 set_target_properties(mbridge PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-install(TARGETS mbridge RUNTIME DESTINATION bin)
+add_executable(mbridge::mbridge ALIAS mbridge)
+install(TARGETS mbridge EXPORT mbridge RUNTIME DESTINATION bin)
 install(FILES ../compare_logits.py DESTINATION share/mbridge)
 add_dependencies(mbridge mbridge_cpu_module)
