@@ -8,3 +8,4 @@ add_subdirectory(graph)
 add_subdirectory(backends) # before parallel, whose NCCL module is built if it finds CUDA
 add_subdirectory(parallel)
 add_subdirectory(train)
+add_subdirectory(authoring)

@@ -1,13 +1,9 @@
 #include "apps/mbridge/job.hpp"
+#include "apps/mbridge/plugins_authoring.hpp"
 #include "core/base/text.hpp"
 
 namespace mbridge::app {
 namespace {
-
-struct Flags {
-  bool json = false;
-  std::vector<std::string> paths;
-};
 
 Json to_json(const Registry& registry) {
   Json json = {{"plugins", Json::array()}, {"problems", Json::array()}};
@@ -45,11 +41,13 @@ std::string to_text(const Registry& registry) {
 }  // namespace
 
 void add_plugins(Command& program) {
-  const auto flags = std::make_shared<Flags>();
-  program.add("plugins", "List the plugins, with their architectures and LoRA targets")
-      .flag("--json", flags->json, "Print the result as JSON")
+  const auto flags = std::make_shared<PluginsFlags>();
+  Command command = program.add("plugins", "List the plugins and their architectures, or start or check one");
+  add_authoring(command, flags);
+  command.flag("--json", flags->json, "Print the result as JSON")
       .option("--plugin-path", flags->paths, "A plugin or a folder of them; may be repeated")
       .run([flags] {
+        if (flags->is_done) return 0;
         const Registry registry(flags->paths);
         print_result(flags->json ? dump_json(to_json(registry)) : printable(to_text(registry)));
         return 0;

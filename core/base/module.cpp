@@ -20,6 +20,8 @@ void set_installation(const std::filesystem::path& folder) { installation() = fo
 
 std::string_view version() { return MBRIDGE_VERSION; }
 
+std::filesystem::path installation_folder() { return installation(); }
+
 std::filesystem::path installed_plugin_folder() { return installation() / MBRIDGE_PLUGIN_DIR; }
 
 void* load_symbol(const std::filesystem::path& library, const std::string& symbol) {

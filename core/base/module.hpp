@@ -11,6 +11,7 @@
 namespace mbridge {
 
 std::string_view version();
+std::filesystem::path installation_folder();
 std::filesystem::path installed_plugin_folder();
 
 // Loads a shared library for the life of the process, and finds a symbol in it.

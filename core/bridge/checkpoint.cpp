@@ -14,6 +14,7 @@
 #include "core/formats/torch_files.hpp"
 #include "core/io/hub/hub.hpp"
 #include "core/io/progress.hpp"
+#include "core/io/temporary_folder.hpp"
 
 namespace mbridge {
 namespace fs = std::filesystem;
@@ -24,13 +25,9 @@ hub::Snapshot fetch(const Location& location, std::shared_ptr<void>& scratch) {
   const hub::Request request{location.name, location.revision, location.need != Need::side_files,
                              [&](uint64_t done, uint64_t total) { progress.reach(done, total); }};
   if (location.need != Need::headers) return hub::resolve(request);
-  std::string folder = (fs::temp_directory_path() / "mbridge-XXXXXX").string();
-  if (mkdtemp(folder.data()) == nullptr) fail_errno("cannot create {}", folder);
-  scratch = std::shared_ptr<void>(nullptr, [folder](void*) {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
-  });
-  return hub::resolve_headers(request, folder);
+  const auto folder = std::make_shared<TemporaryFolder>();
+  scratch = folder;
+  return hub::resolve_headers(request, folder->path());
 }
 
 void open_hf(Checkpoint& checkpoint, Need need) {

@@ -1,1 +1,1 @@
-mbridge_add_plugin(deepseek deepseek.cpp)
+mbridge_add_plugin(deepseek deepseek.cpp TEST_MODELS tiny)

@@ -1,1 +1,1 @@
-mbridge_add_plugin(qwen3 qwen3.cpp)
+mbridge_add_plugin(qwen3 qwen3.cpp TEST_MODELS tiny)
