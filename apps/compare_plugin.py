@@ -45,6 +45,8 @@ def random_model(folder: Path, trust_remote_code: bool) -> Any:
 def main() -> int:
     arguments = parse_arguments()
     program = Path(__file__).resolve().parents[2] / "bin/mbridge"
+    if not program.exists():
+        sys.exit("error: run the copy of this script in share/mbridge, of an installation or of the build folder")
     library, folder = arguments.library.absolute(), arguments.hf_model.absolute()
     # An installed plugin for the same model_type must not answer in this one's place.
     check = subprocess.run([program, "plugins", "--json", "--plugin-path", library], capture_output=True, text=True)
@@ -88,9 +90,8 @@ def main() -> int:
         theirs = model.eval()(input_ids=tokens, use_cache=False).logits
     gap = float((ours - theirs).abs().max() / theirs.abs().max())
     matches = gap <= arguments.tolerance
-    print(
-        f"the logits {'match' if matches else 'DIFFER from'} transformers': the largest difference is {gap:.1e} of the largest"
-    )
+    verdict = "match" if matches else "DIFFER from"
+    print(f"the logits {verdict} transformers': the largest difference is {gap:.1e} of the largest logit")
     return 0 if matches else 1
 
 

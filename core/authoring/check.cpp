@@ -17,7 +17,7 @@ Finding on_subject(const CheckRequest& request, const Check& check) {
 }
 
 Finding check_layouts(const CheckRequest& request) {
-  const Finding can_run = on_subject(
+  Finding can_run = on_subject(
       request, [](const Subject& subject) { return subject.why_not_run().value_or(Finding{Status::passed}); });
   if (can_run.status != Status::passed) return can_run;
   const std::pair<const char*, parallel::Layout> layouts[] = {{"TP=2", {.ranks = 2, .tensor = 2, .expert_tensor = 2}},
@@ -74,9 +74,9 @@ std::string beyond_the_checks(const CheckRequest& request) {
       "swapped, passes them all. To see that its logits match transformers':\n"
       "  python {} {} --hf-model {}\n"
       "To see that Megatron loads an import and computes the same, which also tests a conversion-only plugin:\n"
-      "  {}\n",
+      "  run {} in Megatron-LM, as its first lines say\n",
       shell_word(scripts / "compare_plugin.py"), shell_word(request.library), shell_word(request.hf_model),
-      "python " + shell_word(scripts / "compare_logits.py") + " --help");
+      shell_word(scripts / "compare_logits.py"));
 }
 
 }  // namespace mbridge::authoring

@@ -6,7 +6,7 @@ namespace mbridge::authoring {
 
 // A path as one word of a command that the user may paste.
 inline std::string shell_word(const std::string& path) {
-  const std::string text = path.starts_with('-') ? "./" + path : path;
+  std::string text = path.starts_with('-') ? "./" + path : path;
   if (text.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-+") == text.npos)
     return text;
   std::string quoted = "'";

@@ -8,7 +8,7 @@
 namespace mbridge::authoring {
 namespace {
 
-// Finite differences then take minutes, and about 3 GB.
+// The checks hold about ten copies of the weights in fp32, and run the model eight times for each parameter.
 constexpr int64_t kMostElements = 64'000'000;
 
 // Otherwise an installed plugin would be checked in its place.

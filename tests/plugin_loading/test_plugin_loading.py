@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import hf_files
 import models
 
-SHIPPED = ["deepseek", "gpt_oss", "llama", "nemotron_h", "qwen3"]
+SHIPPED = sorted(file.parent.name for file in Path(__file__).parents[2].glob("plugins/*/CMakeLists.txt"))
 
 
 @pytest.fixture
