@@ -5,18 +5,23 @@
 #include "core/backends/suite/suite.hpp"
 #include "core/base/error.hpp"
 #include "core/base/text.hpp"
+#include "core/registry/registry.hpp"
 
 namespace mbridge::app {
 namespace {
 
 struct Flags {
   std::string device = "auto", only, except, dump;
-  std::vector<std::string> cases;
+  std::vector<std::string> cases, plugin_paths;
   bool time = false, json = false;
 };
 
-std::vector<std::string> chosen_cases(const Flags& flags) {
-  auto cases = flags.cases.empty() ? suite::standard_cases() : flags.cases;
+std::vector<std::string> chosen_cases(const Flags& flags, const OpDefinitions& plugin_ops) {
+  std::vector<std::string> cases = flags.cases;
+  if (cases.empty()) {
+    cases = suite::standard_cases();
+    std::ranges::move(suite::plugin_cases(plugin_ops), std::back_inserter(cases));
+  }
   std::erase_if(cases, [&](const std::string& text) {
     const auto has = [&](const std::string& part) { return text.find(part) != std::string::npos; };
     return !has(flags.only) || (!flags.except.empty() && has(flags.except));
@@ -49,12 +54,13 @@ nlohmann::json to_json(const std::string& text, const suite::Outcome& outcome, b
 }
 
 int selftest(const Flags& flags) {
-  const auto cases = chosen_cases(flags);
+  const OpDefinitions plugin_ops = Registry(flags.plugin_paths).ops();
+  const auto cases = chosen_cases(flags, plugin_ops);
   const auto backend = open_backend(flags.device);
   auto entries = nlohmann::json::array();
   size_t failed = 0;
   for (size_t i = 0; i < cases.size(); ++i) {
-    suite::Options options{.compare = !flags.time, .time = flags.time};
+    suite::Options options{.compare = !flags.time, .time = flags.time, .plugin_ops = plugin_ops};
     if (!flags.dump.empty()) options.dump = std::filesystem::path(flags.dump) / std::to_string(i);
     const suite::Outcome outcome = suite::run_case(*backend, cases[i], options);
     failed += outcome.failure.empty() ? 0 : 1;
@@ -81,6 +87,7 @@ void add_selftest(Command& program) {
       .option("--only", flags->only, "Run the cases that contain this text")
       .option("--except", flags->except, "Leave out the cases that contain this text")
       .option("--case", flags->cases, "Run this case in place of the standard ones; may be repeated")
+      .option("--plugin-path", flags->plugin_paths, "A plugin, or a folder of them, whose ops to check too")
       .flag("--time", flags->time, "Time the cases instead of checking them")
       .option("--dump", flags->dump, "Write each case's inputs and results into this folder")
       .flag("--json", flags->json, "Print the results as JSON")

@@ -3,11 +3,25 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/comparison.hpp"
+#include "core/bridge/offsets.hpp"
 #include "core/bridge/quantised/encoded_source.hpp"
 #include "core/formats/run_folder.hpp"
 #include "core/io/crc.hpp"
 
 namespace mbridge {
+namespace {
+
+void require_exact_offsets(const Model& model, bool may_round) {
+  if (!model.stored_values) return;
+  const std::vector<std::string> changed = changed_by_offsets(*model.stored_values, model.description);
+  if (changed.empty()) return;
+  const std::string problem =
+      fmt::format("Megatron stores {} with an offset, and even float32 then rounds some values", list_some(changed, 2));
+  if (!may_round) fail("{}. Pass --torch-dtype to accept a change in their last bits.", problem);
+  log::warning("{}", problem);
+}
+
+}  // namespace
 
 std::vector<Path> protected_paths(const Checkpoint& source) {
   if (!source.stored || !std::filesystem::is_directory(source.folder)) return {};  // a config, or weights in memory
@@ -31,7 +45,10 @@ Output plan_model_output(const std::string& verb, const Model& model, std::share
   if (model.was_read()) output.inputs.emplace_back(model.origin);
   for (const SideFile& file : model.side_files) output.inputs.push_back(file.copied_from);
   output.identity = fingerprint(read_text(model.architecture->plugin_file)) + show(model.description.forms);
-  output.check_source = [&model, threads = options.output.threads] { model.require_equal_copies(threads); };
+  output.check_source = [&model, threads = options.output.threads, may_round = options.dtype.has_value()] {
+    model.require_equal_copies(threads);
+    require_exact_offsets(model, may_round);
+  };
   return output;
 }
 

@@ -1,6 +1,7 @@
 #include "core/bridge/model.hpp"
 
 #include "core/bridge/comparison.hpp"
+#include "core/bridge/offsets.hpp"
 #include "core/bridge/settings.hpp"
 
 namespace mbridge {
@@ -15,7 +16,7 @@ FormChooser form_chooser(const ModelOptions& options, const Source* files, const
 }
 
 std::shared_ptr<MappedSource> Model::hf_view() const {
-  auto view = std::make_shared<MappedSource>(parameters, description.mapping, kHf);
+  auto view = std::make_shared<MappedSource>(with_offsets(parameters, description, kHf), description.mapping, kHf);
   for (const Description::Copy& copy : description.copies) view->make_copy(copy.tensor, copy.original);
   return view;
 }
@@ -61,6 +62,7 @@ Model open_model(Checkpoint checkpoint, const ModelOptions& options, const Regis
     }
   }
   (model.checkpoint.is_megatron ? bind_megatron : bind_hf)(model, options, registry);
+  model.description.forms.insert(model.forms.begin(), model.forms.end());
   if (options.fused_experts == false && matters(model.settings, "num_moe_experts") &&
       !model.description.forms.contains("fused_experts")) {
     fail("a {} model has only one layout of experts, so they cannot be stored one by one",

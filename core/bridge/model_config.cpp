@@ -90,12 +90,26 @@ Json settled(const SavedSettings& saved, Json values, const ModelConfig* referen
   return normalised_settings(values, saved.origin);
 }
 
+void apply_changes(const Json& before, const Json& after, Json& config) {
+  for (const auto& [key, value] : after.items()) {
+    if (member(before, key) == value) continue;
+    if (value.is_object() && member(config, key).is_object()) {
+      apply_changes(member(before, key), value, config[key]);
+    } else {
+      config[key] = value;
+    }
+  }
+}
+
 }  // namespace
 
-void ModelConfig::translate() {
+void ModelConfig::translate(const FormChooser& choose) {
+  const auto remembering = [&](const std::string& form, const std::string& sign, bool usual) {
+    return forms.try_emplace(form, choose ? choose(form, sign, usual) : usual).first->second;
+  };
   std::vector<std::string> refusals;
   try {
-    raw_settings = architecture->translate(hf, kMegatron, refusals);
+    raw_settings = architecture->translate(hf, kMegatron, refusals, remembering);
     if (refusals.empty()) settings = normalised(raw_settings);
   } catch (const Error& error) {
     if (refusals.empty()) fail("in {}, {}", origin, error.what());
@@ -103,13 +117,13 @@ void ModelConfig::translate() {
   if (!refusals.empty()) fail("Megatron would not compute the model of {}:{}", origin, as_lines(refusals));
 }
 
-ModelConfig ModelConfig::read(const Path& file, const Registry& registry) {
+ModelConfig ModelConfig::read(const Path& file, const Registry& registry, const FormChooser& choose) {
   ModelConfig config;
   config.origin = file.string();
   config.text_as_read_ = read_text(file, kMaxConfigBytes);
   config.hf = parse_json_object(config.text_as_read_, config.origin);
   config.architecture = &find_architecture(config.hf, config.origin, registry);
-  config.translate();
+  config.translate(choose);
   const Json& classes = member(config.hf, "architectures");
   if (truthy(member(config.hf, "auto_map")) && classes.is_array() &&
       std::count(classes.begin(), classes.end(), config.architecture->hf_class) == 0) {
@@ -195,9 +209,7 @@ void ModelConfig::drop_mtp() {
   std::vector<std::string> ignored;
   const Json before = architecture->translate(settings, kHf, ignored);
   const Json after = architecture->translate(normalised(without), kHf, ignored);
-  for (const auto& [key, value] : after.items()) {
-    if (member(before, key) != value) hf[key] = value;
-  }
+  apply_changes(before, after, hf);
   translate();
 }
 

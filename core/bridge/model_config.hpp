@@ -13,9 +13,10 @@ struct ModelConfig {
   Json hf;
   Json raw_settings;  // as the plugin states them
   Json settings;      // normalised
+  Forms forms;        // those that the translation asked about
 
-  // Refuses a config that Megatron cannot express.
-  static ModelConfig read(const Path& file, const Registry& registry);
+  // Refuses a config that Megatron cannot express. `choose` knows of parts that only the files show.
+  static ModelConfig read(const Path& file, const Registry& registry, const FormChooser& choose = {});
 
   // Finds the architecture, or the one named, whose config comes back from translation as Megatron saved it.
   static ModelConfig infer(const SavedSettings& saved, int64_t vocabulary, const std::string& model_type,
@@ -31,7 +32,7 @@ struct ModelConfig {
   bool was_read() const { return !text_as_read_.empty(); }
 
  private:
-  void translate();
+  void translate(const FormChooser& choose = {});
 
   std::string text_as_read_;
 };

@@ -1,6 +1,7 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/model.hpp"
+#include "core/bridge/offsets.hpp"
 #include "core/bridge/tensor_audit.hpp"
 
 namespace mbridge {
@@ -49,7 +50,8 @@ void bind_hf(Model& model, const ModelOptions& options, const Registry& registry
                     "Megatron checkpoints",
                     model.checkpoint.name));
   }
-  static_cast<ModelConfig&>(model) = ModelConfig::read(model.checkpoint.hf_folder / kConfigFile, registry);
+  static_cast<ModelConfig&>(model) = ModelConfig::read(model.checkpoint.hf_folder / kConfigFile, registry,
+                                                       form_chooser({}, model.checkpoint.stored.get(), {}));
   model.stored_values = model.checkpoint.stored;
   model.decoded = quantised::open_quantised(model.checkpoint, options.decoded_dtype);
   if (model.decoded) decode(model);
@@ -82,7 +84,9 @@ void bind_hf(Model& model, const ModelOptions& options, const Registry& registry
   model.parameters = model.decoded
                          ? quantised::mapped(model.decoded, description.mapping)
                          : std::make_shared<MappedSource>(model.stored_values, description.mapping, kMegatron);
+  model.parameters = with_offsets(model.parameters, description, kMegatron);
   model.hf_layout = HfLayout::of_files(stored, description.forms);
+  model.hf_layout.forms.insert(model.forms.begin(), model.forms.end());
   if (options.fused_experts) {
     model.description = model.architecture->describe(model.settings, form_chooser(options, &stored, {}));
   } else {

@@ -58,7 +58,7 @@ void forget_mtp(Json& values) {
 }
 
 void settle_config(Model& model, const SavedSettings& saved, const ModelOptions& options, int64_t rows,
-                   const Registry& registry) {
+                   const FormChooser& choose, const Registry& registry) {
   const Path folder = options.reference ? options.reference->hf_folder : model.checkpoint.hf_folder;
   if (options.reference && folder.empty()) fail("the reference {} has no {}", options.reference->name, kConfigFile);
   const TokenizerFacts tokenizer =
@@ -75,7 +75,7 @@ void settle_config(Model& model, const SavedSettings& saved, const ModelOptions&
     add_token_ids(config.hf, tokenizer, !model.side_files.empty());
     return;
   }
-  config = ModelConfig::read(folder / kConfigFile, registry);
+  config = ModelConfig::read(folder / kConfigFile, registry, choose);
   if (!options.model_type.empty() && options.model_type != config.architecture->model_type) {
     fail("--model-type is {}, but {} is a {} config", options.model_type, config.origin,
          config.architecture->model_type);
@@ -102,14 +102,15 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   saved.apply(options.settings);
   if (options.drop_mtp) forget_mtp(saved.values);
   const bool paired = join_paired_layers(saved);
-  settle_config(model, saved, options, rows, registry);
-  if (const int64_t kept = count_of(model.settings, "vocab_size"); kept < rows)
-    log::info("leaving out {} rows that pad the vocabulary of {}", rows - kept, kept);
-
   model.hf_layout = HfLayout::from_provenance(checkpoint.provenance);
   const bool reference_has_files = options.reference && !options.reference->is_megatron;
   const Source* files = reference_has_files ? options.reference->stored.get() : nullptr;
-  model.description = model.architecture->describe(model.settings, form_chooser(options, files, model.hf_layout.forms));
+  const FormChooser choose = form_chooser(options, files, model.hf_layout.forms);
+  settle_config(model, saved, options, rows, choose, registry);
+  if (const int64_t kept = count_of(model.settings, "vocab_size"); kept < rows)
+    log::info("leaving out {} rows that pad the vocabulary of {}", rows - kept, kept);
+
+  model.description = model.architecture->describe(model.settings, choose);
 
   TensorAudit audit(stored);
   const Description renamed = paired ? with_paired_names(model.description) : Description();

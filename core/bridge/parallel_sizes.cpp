@@ -12,7 +12,7 @@ void require_divisible(const Model& model, const ParallelSizes& sizes) {
   const auto require_setting = [&](const char* flag, int64_t ranks, const char* key) {
     if (matters(model.settings, key)) require(flag, ranks, key, count_of(model.settings, key));
   };
-  for (const char* key : {"num_attention_heads", "mamba_num_heads", "mamba_num_groups"})
+  for (const char* key : {"num_attention_heads", "mamba_num_heads", "mamba_num_groups", "linear_num_key_heads"})
     require_setting("--tp", sizes.tensor, key);
   // More ranks than groups may share each group.
   if (matters(model.settings, "num_query_groups") && sizes.tensor % count_of(model.settings, "num_query_groups") != 0) {

@@ -126,12 +126,17 @@ SavedSettings read_run_config(const Path& path) {
 
 std::string write_run_config(const Json& raw_settings, DType dtype) {
   Json model = raw_settings;
+  model.erase("plugin");  // its own notes, which are no field of a provider
   model["_target_"] = truthy(member(model, "hybrid_layer_pattern"))
                           ? "megatron.bridge.models.hybrid.hybrid_provider.HybridModelProvider"
                       : truthy(member(model, "multi_latent_attention"))
                           ? "megatron.bridge.models.mla_provider.MLAModelProvider"
                           : "megatron.bridge.models.gpt_provider.GPTModelProvider";
-  if (member(model, "moe_layer_freq").is_array() || truthy(member(model, "multi_latent_attention"))) {
+  if (truthy(member(model, "experimental_attention_variant"))) {
+    model["transformer_layer_spec"] = python_object(
+        "megatron.core.models.gpt.experimental_attention_variant_module_specs."
+        "get_transformer_block_with_experimental_attention_variant_spec");
+  } else if (member(model, "moe_layer_freq").is_array() || truthy(member(model, "multi_latent_attention"))) {
     model["transformer_layer_spec"] = {
         {"_args_", Json::array()},
         {"_partial_", true},

@@ -31,6 +31,7 @@ bool dense(const Json& s) { return has_layer(s, '-', 0); }
 bool moe(const Json& s) { return has_layer(s, 'E', 1); }
 bool softmax_moe(const Json& s) { return moe(s) && s["moe_router_score_function"] == "softmax"; }
 bool mamba(const Json& s) { return on(s, "hybrid_layer_pattern") && has_letter(s, 'M'); }
+bool delta_net(const Json& s) { return s["experimental_attention_variant"] == "gated_delta_net"; }
 bool attends(const Json& s) { return !on(s, "hybrid_layer_pattern") || has_letter(s, '*'); }
 bool latent(const Json& s) { return attends(s) && on(s, "multi_latent_attention"); }
 bool grouped(const Json& s) { return attends(s) && !latent(s); }
@@ -133,6 +134,12 @@ const std::vector<Rule>& rules() {
       {"mamba_head_dim", 64, mamba},
       {"mamba_num_groups", 8, mamba},
       {"mamba_state_dim", 128, mamba},
+      {"linear_attention_freq", nullptr, delta_net},
+      {"linear_conv_kernel_dim", 4, delta_net},
+      {"linear_key_head_dim", 128, delta_net},
+      {"linear_value_head_dim", 128, delta_net},
+      {"linear_num_key_heads", 16, delta_net},
+      {"linear_num_value_heads", 32, delta_net},
   };
   return all;
 }
@@ -209,8 +216,9 @@ void normalise_attention(Json& s) {
   s["add_qkv_bias"] = on(s, "add_qkv_bias") || on(s, "add_bias_linear");
   const Json& window = s["window_size"];
   const bool windowed = window.is_array() && !window.empty() && window[0] >= 0;
-  expand_pattern(s, "window_attn_skip_freq", windowed,
-                 [](int64_t layer, int64_t period) { return (layer + 1) % period != 0; });
+  const auto all_but_last = [](int64_t layer, int64_t period) { return (layer + 1) % period != 0; };
+  expand_pattern(s, "window_attn_skip_freq", windowed, all_but_last);
+  expand_pattern(s, "linear_attention_freq", delta_net(s), all_but_last);
   const auto none_set = [](const Json& list) {
     return list.is_array() && std::none_of(list.begin(), list.end(), truthy);
   };
@@ -294,9 +302,9 @@ bool fits_setting(const std::string& key, const Json& value) {
 }
 
 bool stacks_layers(const Json& raw_settings) {
-  const Json& frequency = member(raw_settings, "moe_layer_freq");
+  const auto is_even = [&](const char* key) { return member(raw_settings, key).is_null() || raw_settings[key] == 1; };
   return !on(raw_settings, "hybrid_layer_pattern") && !on(raw_settings, "hetereogenous_dist_checkpoint") &&
-         (frequency.is_null() || frequency == 1);
+         is_even("moe_layer_freq") && is_even("linear_attention_freq");
 }
 
 }  // namespace mbridge

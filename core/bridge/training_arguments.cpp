@@ -55,6 +55,9 @@ void add_attention(const Json& s, Arguments& args) {
   args.pass_all({"num_query_groups", "kv_channels", "qk_layernorm", "add_qkv_bias", "attention_dropout",
                  "multi_latent_attention", "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim",
                  "v_head_dim"});
+  args.pass_all({"attention_output_gate", "experimental_attention_variant", "linear_attention_freq",
+                 "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
+                 "linear_num_value_heads"});
   if (s["softmax_type"] != "vanilla") args.pass("softmax_type");
   if (args.on("window_size")) {
     args.add("window-size", argument_text(s["window_size"][0]) + ",0");
@@ -67,6 +70,7 @@ void add_positions(const Json& s, Arguments& args) {
   args.pass_all({"position_embedding_type", "rotary_base", "rope_scaling_factor", "rope_type", "rotary_scaling_factor",
                  "mscale", "mscale_all_dim", "yarn_original_max_position_embeddings", "yarn_beta_fast",
                  "yarn_beta_slow"});
+  if (s["rotary_percent"] != 1) args.pass("rotary_percent");
   args.pass("rope_scaling", "use-rope-scaling");
   args.pass("seq_len_interpolation_factor", "rotary-seq-len-interpolation-factor");
   args.pass("yarn_rotary_scaling_factor", "rotary-scaling-factor");
@@ -88,7 +92,8 @@ void add_experts(const Model& model, Arguments& args) {
   if (member(model.raw_settings, "moe_layer_freq").is_array()) args.pass("moe_layer_freq");
   args.pass_all({"moe_ffn_hidden_size", "moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax",
                  "moe_router_enable_expert_bias", "moe_router_dtype", "moe_shared_expert_intermediate_size",
-                 "moe_latent_size", "moe_grouped_gemm", "moe_token_dispatcher_type", "moe_aux_loss_coeff"});
+                 "moe_shared_expert_gate", "moe_latent_size", "moe_grouped_gemm", "moe_token_dispatcher_type",
+                 "moe_aux_loss_coeff"});
   if (s["moe_router_num_groups"] != 1) args.pass_all({"moe_router_num_groups", "moe_router_group_topk"});
   if (s["moe_router_topk_scaling_factor"] != 1) args.pass("moe_router_topk_scaling_factor");
   const Json& balancing = member(model.raw_settings, "moe_router_load_balancing_type");
@@ -122,6 +127,7 @@ std::vector<std::string> training_arguments(const Model& model, std::optional<DT
   args.pass_all({"hidden_size", "normalization", "hidden_dropout", "activation_func_clamp_value"});
   args.add("ffn-hidden-size", s["ffn_hidden_size"]);
   args.pass("layernorm_epsilon", "norm-epsilon");
+  args.pass("layernorm_zero_centered_gamma", "apply-layernorm-1p");
   if (args.on("glu_linear_offset")) args.pass("glu_linear_offset");
   args.add_if(s["activation_func"] == "silu", "swiglu");
   args.add_if(s["activation_func"] == "squared_relu", "squared-relu");

@@ -24,8 +24,9 @@ Verification across_formats(const Checkpoint& hf, const Checkpoint& megatron, Mo
   Verification result{compare_sources(*values, *model.hf_view(), options), {}};
   std::set<std::string> dropped(model.description.derived.begin(), model.description.derived.end());
   if (model_options.drop_mtp) {
-    const ModelConfig whole = ModelConfig::read(hf.hf_folder / kConfigFile, registry);
-    const Description with_mtp = whole.architecture->describe(whole.settings, form_chooser({}, values.get(), {}));
+    const FormChooser as_stored = form_chooser({}, values.get(), {});
+    const ModelConfig whole = ModelConfig::read(hf.hf_folder / kConfigFile, registry, as_stored);
+    const Description with_mtp = whole.architecture->describe(whole.settings, as_stored);
     for (const TensorInfo& tensor : with_mtp.hf_tensors()) dropped.insert(tensor.name);
     for (const TensorInfo& tensor : model.description.hf_tensors()) dropped.erase(tensor.name);
   }

@@ -32,10 +32,22 @@ void interleave(Parameter& parameter, const Node& node) {
     fail("its groups do not add up to the {} rows of {}", parameter.rows(), parameter.name);
 }
 
+// The inputs and parameters that this very node takes.
+OpKind signature_of(const Node& node) {
+  OpKind kind = *node.kind;
+  if (node.name == "rms_norm" && node.flag("offset")) kind.roles = {Role::offset};
+  if (!node.plugin_op) return kind;
+  constexpr std::array kRoleByStart{Role::offset, Role::skip, Role::sinks, Role::a_log, Role::dt_bias};
+  for (const int32_t start : node.plugin_op->parameter_starts) kind.roles.push_back(kRoleByStart.at(start));
+  kind.least_inputs = kind.most_inputs = node.plugin_op->inputs;
+  kind.least_parameters = kind.roles.size();
+  return kind;
+}
+
 void connect(Graph& graph, Node& node) {
-  node.kind = find_op_kind(node.name);
+  node.kind = node.plugin_op ? &plugin_op_kind() : find_op_kind(node.name);
   if (node.kind == nullptr) fail("this mbridge has no such op");
-  const OpKind& kind = *node.kind;
+  const OpKind kind = signature_of(node);
   if (node.inputs.size() < kind.least_inputs || node.inputs.size() > kind.most_inputs)
     fail("it cannot take {} inputs", node.inputs.size());
   if (node.parameters.size() < kind.least_parameters || node.parameters.size() > kind.roles.size())
@@ -72,7 +84,7 @@ bool Parameter::decays() const {
 
 DType Parameter::dtype(DType compute) const {
   const bool exact = role == Role::sinks || role == Role::steering || role == Role::a_log || role == Role::dt_bias ||
-                     role == Role::skip || role == Role::magnitude;
+                     role == Role::skip || role == Role::offset || role == Role::magnitude;
   return exact ? DType::f32 : compute;
 }
 
@@ -118,6 +130,7 @@ Graph::Graph(const Architecture& architecture, const Description& description)
     }
     Node& node = nodes.emplace_back(Node{op, nullptr, nodes.size(), segments.size() - 1, nodes.size()});
     segments.back().end = nodes.size();
+    if (architecture.ops.contains(op.name)) node.plugin_op = architecture.ops.at(op.name);
     try {
       connect(*this, node);
       if (op.name != "predict") continue;

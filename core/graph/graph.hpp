@@ -18,6 +18,8 @@ enum class Role : uint8_t {
   a_log,
   dt_bias,
   skip,
+  offset,   // a gain less a constant, or anything else that starts at zero in float32
+  carried,  // no op computes with it
   left,
   right,
   magnitude
@@ -74,7 +76,8 @@ struct Node : DescribedOp {
   const OpKind* kind = nullptr;
   size_t index = 0;
   size_t segment = 0;
-  size_t last_use = 0;  // the last node that reads its result
+  size_t last_use = 0;                            // the last node that reads its result
+  std::shared_ptr<const OpDefinition> plugin_op;  // if it is a plugin's own
 
   double real(const std::string& option) const;
   int64_t count(const std::string& option, int64_t least = 1) const;

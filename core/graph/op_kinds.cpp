@@ -7,6 +7,7 @@ const OpKind* find_op_kind(std::string_view name) {
   static const std::vector<OpKind> kinds{
       {"layer", kMarker, 0, 0, {}, 0, false},
       {"head", kMarker, 0, 0, {}, 0, false},
+      {"carry", kMarker, 0, 0, {Role::carried}, 1, false},
       {"embedding", run_embedding, 0, 0, {Role::table}, 1},
       {"predict", run_predict, 1, 1, {Role::table}, 1, false},
       {"linear", run_linear, 1, 1, {Role::matrix, Role::bias}, 1},
@@ -19,16 +20,22 @@ const OpKind* find_op_kind(std::string_view name) {
       {"rope", run_rope, 1, 1},
       {"swiglu", run_activation, 2, 2},
       {"clamped_glu", run_activation, 2, 2},
+      {"sigmoid_gate", run_activation, 2, 2},
       {"relu_squared", run_activation, 1, 1},
       {"attention", run_attention, 3, 3, {Role::sinks}},
       {"route", run_route, 1, 1, {Role::steering}},
       {"dispatch", run_dispatch, 2, 2},
       {"combine", run_combine, 1, 1},
-      {"convolution", run_convolution, 1, 1, {Role::taps, Role::taps}, 2},
+      {"convolution", run_convolution, 1, 1, {Role::taps, Role::taps}, 1},
       {"scan", run_scan, 4, 4, {Role::a_log, Role::dt_bias, Role::skip}, 3},
   };
   const auto found = std::find_if(kinds.begin(), kinds.end(), [&](const OpKind& kind) { return kind.name == name; });
   return found == kinds.end() ? nullptr : &*found;
+}
+
+const OpKind& plugin_op_kind() {
+  static const OpKind kind{"", run_plugin_op, 0, 0};
+  return kind;
 }
 
 }  // namespace mbridge::graph

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "core/registry/description.hpp"
+#include "core/registry/op_definition.hpp"
 
 namespace mbridge {
 
@@ -21,7 +22,8 @@ struct Architecture {
   };
 
   // `from` holds the other side's settings. Whatever the side `to` cannot express is added to `refusals`.
-  Json translate(const Json& from, int to, std::vector<std::string>& refusals) const;
+  // Without a chooser, every form is as usual.
+  Json translate(const Json& from, int to, std::vector<std::string>& refusals, const FormChooser& choose = {}) const;
   Description describe(const Json& megatron_settings, const FormChooser& choose) const;
 
   std::string model_type;
@@ -31,6 +33,7 @@ struct Architecture {
   std::string plugin_version;
   std::string plugin_file;
   mb_architecture callbacks{};
+  OpDefinitions ops;  // all of its plugin
 };
 
 }  // namespace mbridge

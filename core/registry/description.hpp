@@ -26,6 +26,7 @@ struct ParameterTraits {
   int parallel_axis = -1;
   uint32_t flags = 0;
   std::vector<Section> sections;
+  double offset = 0;  // Megatron's value less Hugging Face's
 
   bool has(uint32_t flag) const { return (flags & flag) != 0; }
   int row_axis() const { return has(MB_EXPERTS) ? 1 : 0; }

@@ -1,5 +1,6 @@
 #include "core/registry/host.hpp"
 
+#include <cmath>
 #include <limits>
 #include <span>
 
@@ -9,7 +10,7 @@
 
 struct mb_call {
   std::array<mbridge::Json, 2> settings{mbridge::Json::object(), mbridge::Json::object()};
-  const mbridge::FormChooser* choose = nullptr;  // only while describing
+  const mbridge::FormChooser* choose = nullptr;
   mbridge::Description description;
   std::vector<std::string> refusals;
   std::optional<std::string> failure;
@@ -151,6 +152,15 @@ size_t add_piece(mb_call& call, const mb_piece& raw) {
   return 0;
 }
 
+size_t set_offset(mb_call& call, int32_t parameter, double offset) {
+  if (static_cast<size_t>(parameter) >= call.description.traits.size() || !std::isfinite(offset))
+    fail("it gave an offset that is not finite, or to a parameter that was not declared");
+  ParameterTraits& traits = call.description.traits[parameter];
+  traits.offset = offset;
+  traits.flags |= MB_FLOAT32;
+  return 0;
+}
+
 size_t add_module(mb_call& call, const mb_module& raw) {
   if (static_cast<size_t>(raw.experts) > kMaxTensors) fail("the model is past the limit of {} experts", kMaxTensors);
   call.description.modules.push_back({read_name(raw.name), raw.experts, raw.outside_engine != 0});
@@ -174,9 +184,8 @@ size_t add_op(mb_call& call, const mb_op& raw) {
 
 // A form is asked about for each layer, and the first answer stands: a file that mixes forms then fails to match.
 bool has_form(mb_call& call, const std::string& form, const std::string& sign, bool usual) {
-  if (call.choose == nullptr) fail("it asked about the files while translating a config");
   const auto [entry, is_new] = call.description.forms.try_emplace(form);
-  if (is_new) entry->second = (*call.choose)(form, sign, usual);
+  if (is_new) entry->second = *call.choose ? (*call.choose)(form, sign, usual) : usual;
   return entry->second;
 }
 
@@ -226,12 +235,16 @@ const mb_host& host_table() {
                        const mb_module* raw) { guarded(call, [&] { return add_module(*call, read_sized(raw)); }); },
       .add_op = [](mb_call* call,
                    const mb_op* raw) { return guarded(call, [&] { return add_op(*call, read_sized(raw)); }); },
+      .set_offset = [](mb_call* call, int32_t parameter,
+                       double offset) { guarded(call, [&] { return set_offset(*call, parameter, offset); }); },
   };
   return table;
 }
 
-Json Architecture::translate(const Json& from, int to, std::vector<std::string>& refusals) const {
+Json Architecture::translate(const Json& from, int to, std::vector<std::string>& refusals,
+                             const FormChooser& choose) const {
   mb_call call;
+  call.choose = &choose;
   call.settings[1 - to] = from;
   callbacks.translate(callbacks.user, &call, to);
   if (call.failure) fail("{}", *call.failure);

@@ -23,15 +23,38 @@ void require_whole_library(const Path& path) {
   if (header.e_shoff + uint64_t{header.e_shnum} * header.e_shentsize > file.size()) fail("it is truncated");
 }
 
+template <class T>
+std::span<const T> list_of(const T* values, int32_t count) {
+  return {values, static_cast<size_t>(values != nullptr ? std::max(count, 0) : 0)};
+}
+
 Architecture read_architecture(const Registry::Plugin& plugin, const mb_architecture& raw) {
   Architecture architecture{
       read_name(raw.model_type), read_name(raw.hf_class), {}, plugin.name, plugin.version, plugin.file, raw};
   if (raw.translate == nullptr || raw.describe == nullptr) fail("its {} lacks a callback", architecture.model_type);
-  for (const mb_lora_target& target :
-       std::span(raw.lora_targets, raw.lora_targets != nullptr ? std::max(raw.lora_target_count, 0) : 0)) {
+  for (const mb_lora_target& target : list_of(raw.lora_targets, raw.lora_target_count)) {
     architecture.lora_targets.push_back({read_name(target.megatron_module), split(read_name(target.hf_modules), ',')});
   }
   return architecture;
+}
+
+OpDefinition read_op(const std::string& plugin, const mb_op_definition& raw) {
+  OpDefinition op{.name = read_name(raw.name), .user = raw.user, .sizes = raw.sizes};
+  if (!op.name.starts_with(plugin + ".")) fail("the name of its op {} does not start with '{}.'", op.name, plugin);
+  if (raw.sizes == nullptr || raw.input_count < 1) fail("its op {} lacks a shape rule or an input", op.name);
+  op.inputs = raw.input_count;
+  for (const int32_t start : list_of(raw.parameter_starts, raw.parameter_count)) {
+    if (start < MB_START_ZERO || start > MB_START_TIME_STEP) fail("a parameter of its op {} has no start", op.name);
+    op.parameter_starts.push_back(start);
+  }
+  for (const mb_kernel* each : list_of(raw.kernels, raw.kernel_count)) {
+    const mb_kernel kernel = read_sized(each);
+    if (kernel.run == nullptr || !op.kernels.emplace(kernel.device, kernel).second)
+      fail("its op {} has an empty kernel, or two for one device", op.name);
+  }
+  if (!op.kernels.contains(MB_REFERENCE)) fail("its op {} has no reference", op.name);
+  for (const char* text : list_of(raw.cases, raw.case_count)) op.cases.push_back(read_name(text));
+  return op;
 }
 
 Registry::Plugin read_plugin(const Path& file) {
@@ -45,8 +68,13 @@ Registry::Plugin read_plugin(const Path& file) {
     fail("it was built for plugin ABI {}, and this is {}. Rebuild it.", raw.abi_major, MB_ABI_MAJOR);
   if (raw.architecture_count <= 0 || raw.architectures == nullptr) fail("it registers no architecture");
   Registry::Plugin plugin{read_name(raw.name), read_name(raw.version), file.string(), {}};
+  OpDefinitions ops;
+  for (const mb_op_definition* each : list_of(raw.ops, raw.op_count)) {
+    const auto op = std::make_shared<OpDefinition>(read_op(plugin.name, read_sized(each)));
+    if (!ops.emplace(op->name, op).second) fail("it defines the op {} twice", op->name);
+  }
   for (const mb_architecture* each : std::span(raw.architectures, raw.architecture_count)) {
-    plugin.architectures.push_back(read_architecture(plugin, read_sized(each)));
+    plugin.architectures.emplace_back(read_architecture(plugin, read_sized(each))).ops = ops;
   }
   return plugin;
 }
@@ -108,6 +136,12 @@ const Architecture* Registry::find(const std::string& model_type) const {
     if (architecture->model_type == model_type) return architecture;
   }
   return nullptr;
+}
+
+OpDefinitions Registry::ops() const {
+  OpDefinitions all;
+  for (const Architecture* each : architectures()) all.insert(each->ops.begin(), each->ops.end());
+  return all;
 }
 
 std::string Registry::known_types() const {

@@ -30,6 +30,7 @@ class Registry {
 
   std::vector<const Architecture*> architectures() const;
   const Architecture* find(const std::string& model_type) const;
+  OpDefinitions ops() const;
   std::string known_types() const;  // for messages
 
  private:

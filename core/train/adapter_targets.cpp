@@ -27,9 +27,11 @@ std::set<Sections> sections_named(const std::string& name, const Parameter& para
   };
   if (names(module)) return {{0, count}};
   std::set<Sections> found;
-  for (size_t i = 0; i < target.hf_modules.size(); ++i) {
-    if (name == kAllLinear ? target.megatron_module == kRouter : name != target.hf_modules[i]) continue;
-    found.insert(target.hf_modules.size() == count ? Sections{i, 1} : Sections{0, count});
+  const std::vector<std::string>& modules = target.hf_modules;
+  for (size_t i = 0, end = 0; i < modules.size(); i = end) {
+    while (end < modules.size() && modules[end] == modules[i]) ++end;
+    if (name == kAllLinear ? target.megatron_module == kRouter : name != modules[i]) continue;
+    found.insert(modules.size() == count ? Sections{i, end - i} : Sections{0, count});
   }
   return found;
 }
@@ -38,7 +40,7 @@ std::set<Sections> sections_named(const std::string& name, const Parameter& para
   std::vector<std::string> known{std::string(kAllLinear)};
   for (const Target& target : architecture.lora_targets) {
     known.push_back(target.megatron_module);
-    known.insert(known.end(), target.hf_modules.begin(), target.hf_modules.end());
+    std::ranges::unique_copy(target.hf_modules, std::back_inserter(known));
   }
   throw UsageError(
       fmt::format("peft.target_modules has '{}', which matches no layer of this {} model. Its plugin knows: {}", name,

@@ -218,7 +218,8 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
 
   job.trains_adapter = resumed ? is_adapter(*resumed) : job.recipe.trains_adapter();
   for (graph::Parameter& parameter : job.graph.parameters)
-    parameter.trainable = !job.trains_adapter && parameter.role != graph::Role::steering;
+    parameter.trainable =
+        !job.trains_adapter && parameter.role != graph::Role::steering && parameter.role != graph::Role::carried;
   const Recipe::Peft& peft = job.recipe.peft;
   std::shared_ptr<const Adapter> adapter;
   if (job.trains_adapter && (resumed || !peft.adapter.empty())) {

@@ -69,6 +69,7 @@ std::shared_ptr<const Source> random_parameters(const graph::Graph& graph, const
       case Role::gain:
       case Role::skip: add(constant(1)); break;
       case Role::bias:
+      case Role::offset:
       case Role::steering: add(constant(0)); break;
       case Role::a_log: add([](float uniform) { return std::log(1 + 15 * uniform); }); break;
       case Role::dt_bias: add(time_step_bias); break;

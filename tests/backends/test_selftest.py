@@ -28,7 +28,8 @@ def reference_dumps(tmp_path_factory):
 
 
 def test_every_recipe_has_an_oracle(reference_dumps):
-    assert {case.split()[0] for case in reference_dumps} == set(RECIPES)
+    built_in = {recipe for case in reference_dumps if "." not in (recipe := case.split()[0])}
+    assert built_in == set(RECIPES)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -158,6 +158,8 @@ def activation(s: Settings, t: Tensors) -> Tensors:
     gate, up = t["x"].chunk(2, -1)
     if s["kind"] == "swiglu":
         return {"y": F.silu(gate) * up}
+    if s["kind"] == "sigmoid_gate":
+        return {"y": gate.sigmoid() * up}
     gate = gate.clamp(max=7.01)
     return {"y": gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7.01, 7.01) + 1)}
 

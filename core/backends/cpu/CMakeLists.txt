@@ -5,7 +5,7 @@ set(cpu_kernel_sources matrix/dots.cpp matrix/packing.cpp matrix/product.cpp mat
   kernels/low_precision.cpp kernels/norm.cpp kernels/optimizer.cpp kernels/router.cpp kernels/scan_backward.cpp
   kernels/scan_forward.cpp)
 
-add_library(mbridge_cpu_common OBJECT backend.cpp thread_pool.cpp)
+add_library(mbridge_cpu_common OBJECT backend.cpp plugin_op.cpp thread_pool.cpp)
 target_link_libraries(mbridge_cpu_common PRIVATE mbridge_backends)
 
 function(cpu_variant name)

@@ -1,6 +1,15 @@
 #include "core/backends/cuda/context.hpp"
 
+#include "core/backends/plugin_kernels.hpp"
+
 namespace mbridge::cuda {
+
+template <>
+void enqueue(Context& context, const ops::PluginOp& op) {
+  ops::RawRun run(*op.call);
+  run.stream = context.stream();
+  run_plugin_kernel(context, *op.call->definition, context.device().capability > 0 ? MB_CUDA : MB_EMULATOR, run);
+}
 
 OpPlan Context::prepare(const Device& device, const ops::Op& op) {
   Context context(device);

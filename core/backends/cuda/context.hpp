@@ -65,7 +65,7 @@ class Libraries {
 
 struct Device {
   int multiprocessors = 0;
-  int capability = 0;  // 90 for Hopper
+  int capability = 0;  // 90 for Hopper, and 0 for the emulator
   Libraries* libraries = nullptr;
   std::set<ops::MicroFormat> block_scaled;  // the formats whose TiledProduct has passed its check
 };

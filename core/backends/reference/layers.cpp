@@ -24,6 +24,7 @@ Slopes activate(const ops::Activation& op, int64_t t, int64_t h, int64_t i) {
   if (op.kind == ops::Nonlinearity::relu_squared) return {x > 0 ? x * x : 0, x > 0 ? 2 * x : 0, 0};
   const double up = at(op.up, t, h, i);
   if (op.kind == ops::Nonlinearity::swiglu) return {silu(x) * up, silu_slope(x) * up, silu(x)};
+  if (op.kind == ops::Nonlinearity::sigmoid_gate) return {sigmoid(x) * up, sigmoid(x) * sigmoid(-x) * up, sigmoid(x)};
   const double limit = op.limit, a = std::min(x, limit), b = std::clamp(up, -limit, limit);
   const double gate = a * sigmoid(1.702 * a);
   return {gate * (b + 1), a == x ? silu_slope(1.702 * a) * (b + 1) : 0, b == up ? gate : 0};

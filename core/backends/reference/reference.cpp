@@ -1,11 +1,15 @@
 #include "core/backends/reference/reference.hpp"
 
 #include "core/backends/host_backend.hpp"
+#include "core/backends/plugin_kernels.hpp"
 #include "core/backends/reference/formulas.hpp"
 #include "core/base/error.hpp"
 
 namespace mbridge::reference {
 namespace {
+
+using reference::compute;
+void compute(const ops::PluginOp& op) { run_plugin_reference(*op.call); }
 
 class ReferenceBackend : public HostBackend {
  public:

@@ -73,6 +73,7 @@ constexpr const char* in_both_dtypes[] = {
     "activation kind=swiglu tokens=3 width=13",
     "activation kind=clamped_glu tokens=37 width=72",
     "activation kind=relu_squared tokens=37 width=72 pad=8",
+    "activation kind=sigmoid_gate tokens=37 width=72 pad=8",
 
     "attention documents=70,1,0,131,33,0 heads=4 kv_heads=2 width=64 pad=8",
     "attention documents=150,20 longest=512 heads=4 kv_heads=1 width=64 window=33 sinks=1",

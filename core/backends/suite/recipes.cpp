@@ -31,7 +31,8 @@ std::vector<int32_t> draw_indices(Trial& t, int64_t count, int64_t bound) {
   return values;
 }
 
-// The documents and their number of tokens. `empty` more follow, as in a batch that has fewer than its bound.
+}  // namespace
+
 std::pair<ops::Documents, int64_t> documents_of(Case& c, Trial& t) {
   auto lengths = c.sizes("documents");
   if (lengths.empty()) throw UsageError(fmt::format("case '{}': documents is missing", printable(c.text)));
@@ -40,6 +41,8 @@ std::pair<ops::Documents, int64_t> documents_of(Case& c, Trial& t) {
   const int64_t longest = std::max<int64_t>(c.size("longest", 0), *std::max_element(lengths.begin(), lengths.end()));
   return {{t.indices("offsets", 1, offsets), longest}, offsets.back()};
 }
+
+namespace {
 
 // Every fifth token carries no loss.
 Tensor labels_of(Trial& t, int64_t tokens, int64_t ids) {
@@ -216,7 +219,8 @@ void rope(Case& c, Trial& t) {
 
 // x and up are the halves of one matrix, as one linear layer makes them.
 void activation(Case& c, Trial& t) {
-  const auto kind = static_cast<ops::Nonlinearity>(c.choice("kind", {"swiglu", "clamped_glu", "relu_squared"}));
+  const auto kind =
+      static_cast<ops::Nonlinearity>(c.choice("kind", {"swiglu", "clamped_glu", "relu_squared", "sigmoid_gate"}));
   const int64_t tokens = c.size("tokens"), width = c.size("width"),
                 up = kind == ops::Nonlinearity::relu_squared ? 0 : width;
   const Tensor x = t.input("x", {tokens, 1, width + up}, {4}), dx = t.output("dx", like(x));
@@ -457,14 +461,14 @@ void follow_recipe(Case& settings, Trial& trial) {
                                                                       {"scan", scan},
                                                                       {"sharded_loss", sharded_loss}};
   const auto found = recipes.find(settings.recipe);
-  if (found == recipes.end()) {
+  if (found == recipes.end() && !settings.plugin_op) {
     std::vector<std::string> names;
     names.reserve(recipes.size());
     for (const auto& [name, recipe] : recipes) names.push_back(name);
     throw UsageError(
         fmt::format("there is no recipe '{}', only {}", printable(settings.recipe), list_some(names, names.size())));
   }
-  found->second(settings, trial);
+  settings.plugin_op ? follow_plugin_recipe(settings, trial) : found->second(settings, trial);
   settings.refuse_unread_keys();
 }
 

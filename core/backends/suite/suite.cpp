@@ -137,6 +137,8 @@ void dump(Trial& trial, const std::filesystem::path& folder) {
 
 Outcome run_case(Backend& backend, const std::string& text, const Options& options) {
   Case settings(text);
+  if (options.plugin_ops.contains(settings.recipe)) settings.plugin_op = options.plugin_ops.at(settings.recipe);
+  Case unread = settings;
   Outcome outcome;
   try {
     Run run(backend, settings);
@@ -145,7 +147,7 @@ Outcome run_case(Backend& backend, const std::string& text, const Options& optio
       compare(run.trial, *options.expected, settings, outcome);
     } else if (options.compare) {
       const auto reference = reference::make_backend();
-      Run expected(*reference, settings);
+      Run expected(*reference, unread);
       compare(run.trial, expected.trial, settings, outcome);
     }
     if (!options.dump.empty()) dump(run.trial, options.dump);

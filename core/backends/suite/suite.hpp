@@ -4,11 +4,13 @@
 #include <vector>
 
 #include "core/graph/device/backend.hpp"
+#include "core/registry/op_definition.hpp"
 
 // The one suite that checks every back end against the references.
 namespace mbridge::suite {
 
 std::vector<std::string> standard_cases();
+std::vector<std::string> plugin_cases(const OpDefinitions& ops);
 
 // `text` is a case without its dtype.
 void add_in_both_dtypes(std::vector<std::string>& cases, const std::string& text);
@@ -20,6 +22,7 @@ struct Options {
   bool time = false;
   std::filesystem::path dump;  // a folder for the inputs and results, as raw fp32
   Trial* expected = nullptr;   // the reference's results, if they are at hand
+  OpDefinitions plugin_ops;
 };
 
 struct Outcome {

@@ -81,12 +81,17 @@ int Case::choice(const std::string& key, const std::vector<std::string>& choices
   return static_cast<int>(found - choices.begin());
 }
 
-void Case::refuse_unread_keys() const {
+std::vector<std::string> Case::unread_keys() const {
+  std::vector<std::string> keys;
   for (const auto& [key, value] : settings_) {
-    if (read_.count(key) == 0) {
-      refuse(text, "{} is not among {}", printable(key), list_some({read_.begin(), read_.end()}, read_.size()));
-    }
+    if (!read_.contains(key)) keys.push_back(key);
   }
+  return keys;
+}
+
+void Case::refuse_unread_keys() const {
+  for (const std::string& key : unread_keys())
+    refuse(text, "{} is not among {}", printable(key), list_some({read_.begin(), read_.end()}, read_.size()));
 }
 
 Trial::Trial(Backend& backend, Stream& stream, Case& settings)

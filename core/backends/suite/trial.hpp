@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/graph/device/backend.hpp"
+#include "core/registry/op_definition.hpp"
 
 namespace mbridge::suite {
 
@@ -21,10 +22,12 @@ class Case {
   std::vector<int32_t> sizes(const std::string& key);  // "5,0,64"; empty if absent
   int choice(const std::string& key, const std::vector<std::string>& choices,
              std::optional<int> otherwise = std::nullopt);
+  std::vector<std::string> unread_keys() const;
   void refuse_unread_keys() const;
 
   std::string text, recipe;
   DType dtype = DType::bf16;
+  std::shared_ptr<const OpDefinition> plugin_op;  // if the recipe names one
 
  private:
   const std::string* find(const std::string& key, bool required);
@@ -86,5 +89,9 @@ class Trial {
 
 // Makes the tensors and ops that a case names.
 void follow_recipe(Case& settings, Trial& trial);
+void follow_plugin_recipe(Case& settings, Trial& trial);
+
+// The documents and their number of tokens. `empty` more follow, as in a batch that has fewer than its bound.
+std::pair<ops::Documents, int64_t> documents_of(Case& c, Trial& t);
 
 }  // namespace mbridge::suite

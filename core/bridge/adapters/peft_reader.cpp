@@ -93,6 +93,9 @@ class PeftReader {
     for (Piece piece : names_.description().mapping->pieces) {
       const auto number = replacing_.find(piece.views[kHf].tensor);
       if (number == replacing_.end()) continue;
+      if (names_.description().traits[piece.views[kMegatron].tensor].offset != 0)
+        fail("{} replaces {}, which Megatron stores with an offset. Merge it with PEFT.", adapter_.checkpoint.name,
+             names_.tensor(number->first).name);
       piece.views[kHf].tensor = number->second;
       full_.replacements.pieces.push_back(piece);
     }

@@ -7,6 +7,7 @@
 #include "core/bridge/adapters/jobs.hpp"
 #include "core/bridge/adapters/peft_config.hpp"
 #include "core/bridge/megatron_names.hpp"
+#include "core/bridge/offsets.hpp"
 #include "core/formats/safetensors.hpp"
 #include "core/io/crc.hpp"
 
@@ -172,7 +173,8 @@ class PeftWriter {
       if (adapter_.replaced[parameter]) flags[piece.views[kHf].tensor] |= names_.description().traits[parameter].flags;
     }
     if (flags.empty()) return;
-    const auto view = std::make_shared<MappedSource>(adapter_.replacements, names_.description().mapping, kHf);
+    const auto view = std::make_shared<MappedSource>(with_offsets(adapter_.replacements, names_.description(), kHf),
+                                                     names_.description().mapping, kHf);
     for (const auto& [index, its_flags] : flags) {
       TensorInfo tensor = view->tensor(index);
       const std::string module = module_of(tensor.name);

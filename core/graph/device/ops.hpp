@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <memory>
 #include <optional>
 #include <variant>
 
@@ -172,6 +173,7 @@ enum class Nonlinearity {
   swiglu,        // silu(x) * up
   clamped_glu,   // a * sigmoid(1.702 a) * (b + 1), with a = min(x, limit) and b = clamp(up, -limit, limit)
   relu_squared,  // max(x, 0)^2, with no up
+  sigmoid_gate,  // sigmoid(x) * up
 };
 struct Activation {
   Nonlinearity kind = Nonlinearity::swiglu;
@@ -331,12 +333,19 @@ struct AdamW {
   int64_t step = 1;
 };
 
-using Op = std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Rescale,
-                        RescaleBackward, Dropout, Quantize, UpdateScales, QuantizedProduct, Microscale,
-                        MicroscaledProduct, RmsNorm, RmsNormBackward, Rope, Activation, ActivationBackward, Attention,
-                        AttentionBackward, Route, RouteBackward, PlanDispatch, Dispatch, Combine, CombineBackward,
-                        CausalConvolution, CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy,
-                        LinearCrossEntropy, Divergence, DivergenceBackward, SumSquares, SplitMaster, JoinMaster, AdamW>;
+// Either pass of a plugin's own op: see plugin_call.hpp.
+struct PluginCall;
+struct PluginOp {
+  std::shared_ptr<const PluginCall> call;
+};
+
+using Op =
+    std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Rescale, RescaleBackward,
+                 Dropout, Quantize, UpdateScales, QuantizedProduct, Microscale, MicroscaledProduct, RmsNorm,
+                 RmsNormBackward, Rope, Activation, ActivationBackward, Attention, AttentionBackward, Route,
+                 RouteBackward, PlanDispatch, Dispatch, Combine, CombineBackward, CausalConvolution,
+                 CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy, LinearCrossEntropy, Divergence,
+                 DivergenceBackward, SumSquares, SplitMaster, JoinMaster, AdamW, PluginOp>;
 
 // The scale of an element. It is the one statement of the layouts in Scaling.
 MBRIDGE_HOST_DEVICE float& scale_of(const Quantized& matrix, int64_t row, int64_t column) {

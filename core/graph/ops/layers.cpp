@@ -30,6 +30,39 @@ Tensor rotation_table(Pass& pass, const std::vector<double>& frequencies, double
       });
 }
 
+Tensor ones(Pass& pass, DType dtype, int64_t count) {
+  const auto fill = [dtype, count](std::byte* out) {
+    if (dtype == DType::f32) return void(std::fill_n(reinterpret_cast<float*>(out), count, 1.F));
+    std::fill_n(reinterpret_cast<BFloat16*>(out), count, BFloat16::from(1));
+  };
+  return pass.executor.named(fmt::format("{} ones in {}", count, name_of(dtype)), "tables",
+                             Extent::vector(dtype, count), fill);
+}
+
+// A norm's weight plus its offset, summed in float32. Left out if there is no offset.
+Array offset_gain(Pass& pass, const Node& node) {
+  if (!node.flag("offset")) return {};
+  const Tensor weight = pass.weight(node, 0);
+  Array gain = pass.executor.allocate(Extent::vector(pass.runtime.dtype, weight.width));
+  pass.executor.run(
+      ops::Add{ones(pass, DType::f32, weight.width), weight, gain, static_cast<float>(node.real("offset"))});
+  return gain;
+}
+
+// One column, `width` times. As a product with ones, its gradient is the sum that every back end has.
+Value repeated(Pass& pass, const Value& column, int64_t width) {
+  Value y = pass.result({column.dtype, column.rows, 1, width}, column, column.gradient != nullptr);
+  const ops::Linear op{
+      .x = column, .weight = Tensor::dense(ones(pass, y.dtype, width).data, y.dtype, width, 1, 1), .y = y};
+  pass.executor.run(op);
+  pass.on_backward(y, [&pass, op, port = column.port()](const Array& dy) {
+    Contribution dx(pass.executor, port);
+    pass.executor.run(ops::LinearBackward{op, dy, dx.to});
+    dx.commit();
+  });
+  return y;
+}
+
 // Under selective recomputation, a cheap op runs again in place of keeping its result. `run` must hold its inputs.
 void remake_if_asked(Pass& pass, Value& y, std::function<void(const Tensor& y)> run) {
   if (pass.runtime.recompute != Recompute::selective) return;
@@ -78,11 +111,11 @@ Value run_rms_norm(Pass& pass, const Node& node, Inputs inputs) {
   };
 
   Value y = pass.result(Extent::of(x), x, x.gradient || gate.gradient || pass.is_trained(node));
-  const auto forward = [&pass, &node, by_head, input = Array(x), factor = Array(gate),
+  const auto forward = [&pass, &node, by_head, input = Array(x), factor = Array(gate), gain = offset_gain(pass, node),
                         inverse_rms = pass.executor.allocate({DType::f32, x.rows, x.heads, 1})](const Tensor& out) {
     return ops::RmsNorm{.x = input,
                         .gate = factor,
-                        .weight = by_head(pass.weight(node, 0)),
+                        .weight = by_head(gain ? Tensor(gain) : pass.weight(node, 0)),
                         .y = out,
                         .inverse_rms = inverse_rms,
                         .epsilon = static_cast<float>(node.real("epsilon"))};
@@ -122,10 +155,13 @@ Value run_rope(Pass& pass, const Node& node, Inputs inputs) {
 }
 
 Value run_activation(Pass& pass, const Node& node, Inputs inputs) {
-  const Value x = in_run_dtype(pass, inputs[0]);
+  Value x = in_run_dtype(pass, inputs[0]);
   const Value up = inputs.size() > 1 ? in_run_dtype(pass, inputs[1]) : Value();
+  const bool is_gate = node.name == "sigmoid_gate";
+  if (is_gate && x.heads * x.width == 1 && up.heads == 1) x = repeated(pass, x, up.width);
   if (up) require_alike("its inputs", x, up);
   ops::Activation settings{up ? ops::Nonlinearity::swiglu : ops::Nonlinearity::relu_squared};
+  if (is_gate) settings.kind = ops::Nonlinearity::sigmoid_gate;
   if (node.name == "clamped_glu")
     settings = {.kind = ops::Nonlinearity::clamped_glu, .limit = static_cast<float>(node.real("limit"))};
   const auto forward = [settings, first = Array(x), second = Array(up)](const Tensor& out) {

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/base/error.hpp"
+#include "core/graph/device/plugin_call.hpp"
 #include "core/graph/ops/moves.hpp"
 
 namespace mbridge::graph {
@@ -121,7 +122,8 @@ Value run_attention(Pass& pass, const Node& node, Inputs inputs) {
 Value run_convolution(Pass& pass, const Node& node, Inputs inputs) {
   const Shard& taps = pass.runtime.weights.shards[node.parameters[0]];
   require_size("the number of channels", inputs[0].heads * inputs[0].width, taps.shape[0]);
-  require_size("the size of its bias", pass.runtime.weights.shards[node.parameters[1]].shape[0], taps.shape[0]);
+  if (node.parameters.size() > 1)
+    require_size("the size of its bias", pass.runtime.weights.shards[node.parameters[1]].shape[0], taps.shape[0]);
   const Value x = all_tokens_of_columns(pass, inputs[0]);
   const Value y = pass.result(Extent::of(x), x, x.gradient || pass.is_trained(node));
   const Tensor state = cached(pass, node, "inputs", {x.dtype, 1, taps.shape.back() - 1, x.width});
@@ -175,6 +177,56 @@ Value run_scan(Pass& pass, const Node& node, Inputs inputs) {
           return ops::ScanBackward{forward(), dy, d[0], d[1], d[2], d[3], gradient(0), gradient(1), gradient(2)};
         });
       });
+  return trade_heads_for_tokens(pass, y);
+}
+
+Value run_plugin_op(Pass& pass, const Node& node, Inputs inputs) {
+  const Value& widest = *std::ranges::max_element(inputs, {}, &Tensor::heads);
+  require_shareable(pass, widest);
+  for (const int32_t each : node.parameters)
+    require_size("the first axis of a parameter", pass.runtime.weights.shards[each].shape[0], widest.heads);
+  std::vector<Array> kept;
+  std::vector<Port> ports;
+  bool needs_gradient = pass.is_trained(node);
+  for (const Value& input : inputs) {
+    require_whole_heads(pass, input);
+    const Value all = all_tokens(pass, input);
+    kept.push_back(all);
+    ports.push_back(all.port());
+    needs_gradient |= all.gradient != nullptr;
+  }
+  const auto by_head = [&pass, heads = widest.heads / pass.runtime.placement.context.size()](const Tensor& all) {
+    const Tensor own = own_entries(pass, all);
+    return own ? Tensor::dense(own.data, own.dtype, 1, heads, own.count() / heads) : own;
+  };
+  const auto make_call = [&pass, &node, kept, by_head] {
+    ops::PluginCall call{node.plugin_op, node.options, {kept.begin(), kept.end()}, {}, pass.documents()};
+    for (size_t i = 0; i < node.parameters.size(); ++i) call.parameters.push_back(by_head(pass.weight(node, i)));
+    return call;
+  };
+
+  ops::PluginCall call = make_call();
+  const mb_op_sizes sizes = call.sizes();
+  const int64_t tokens = kept[0].rows, heads = call.heads();
+  const Value y = pass.result({pass.runtime.dtype, tokens, heads, sizes.result_width}, widest, needs_gradient);
+  const bool saves = y.gradient && pass.records() && sizes.saved_width > 0;
+  const Array saved = saves ? pass.executor.allocate({DType::f32, tokens, heads, sizes.saved_width}) : Array();
+  call.y = y;
+  call.saved = saved;
+  if (sizes.state_width > 0) call.state = cached(pass, node, "state", {DType::f32, 1, heads, sizes.state_width});
+  pass.executor.run(call.op());
+  pass.count_product(static_cast<double>(tokens * heads) * sizes.multiplications, /*has_two_gradients=*/true);
+  pass.on_backward(y, [&pass, &node, make_call, by_head, saved, ports](const Array& dy) {
+    ops::PluginCall backward = make_call();
+    backward.saved = saved;
+    backward.dy = dy;
+    std::vector<Contribution> parts;
+    parts.reserve(ports.size());
+    for (const Port& port : ports) backward.dinputs.push_back(parts.emplace_back(pass.executor, port).to);
+    for (size_t i = 0; i < node.parameters.size(); ++i) backward.dparameters.push_back(by_head(pass.gradient(node, i)));
+    pass.executor.run(backward.op());
+    for (Contribution& part : parts) part.commit();
+  });
   return trade_heads_for_tokens(pass, y);
 }
 

@@ -26,6 +26,12 @@ Description describe(const ModelConfig& config, const std::vector<TensorInfo>& t
     if (const auto found = names.find(name)) audit.account_for(*found);
   }
   audit.conclude("the module", fmt::format("the {} model of its config", config.architecture->model_type), "");
+  for (size_t i = 0; i < description.traits.size(); ++i) {
+    if (description.traits[i].offset == 0) continue;
+    fail(
+        "a {} model cannot share its weights with a module, as Megatron stores {} with an offset. Use `mbridge train`.",
+        config.architecture->model_type, description.parameters()[i].name);
+  }
   return description;
 }
 

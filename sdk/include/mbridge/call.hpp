@@ -117,7 +117,7 @@ class Call {
   // "a|b" takes the first spelling that is present.
   Setting hf(const std::string& paths) const {
     const size_t bar = paths.find('|');
-    Setting first = get(MB_HF, paths.substr(0, bar));
+    Setting first = get(MB_HF, hf_section_ + paths.substr(0, bar));
     if (first.given() || bar == std::string::npos) return first;
     Setting rest = hf(paths.substr(bar + 1));
     return rest.absent() ? first : rest;
@@ -146,6 +146,7 @@ class Call {
 
   const mb_host& host_;
   mb_call* call_;
+  std::string hf_section_;
 
  private:
   Setting unpack(int side, const std::string& path, const mb_value& value) const {

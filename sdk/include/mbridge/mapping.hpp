@@ -64,6 +64,7 @@ struct Parameter {
   uint32_t flags = 0;
   std::vector<mb_section> sections;
   std::string other_name;
+  double offset = 0;  // Megatron's value less Hugging Face's
 };
 
 // The result of an op of the forward pass.
@@ -151,7 +152,9 @@ class Scope : public Call {
     raw.flags = p.flags;
     raw.section_count = static_cast<int32_t>(p.sections.size());
     raw.sections = p.sections.data();
-    return {checked(host_.add_parameter(call_, &raw)), p.shape};
+    const int32_t number = checked(host_.add_parameter(call_, &raw));
+    if (p.offset != 0) host_.set_offset(call_, number, p.offset);
+    return {number, p.shape};
   }
 
   // The two views hold the same elements.
@@ -177,6 +180,10 @@ class Scope : public Call {
   }
   View same(const std::string& hf_name, const Parameter& p) const { return both(hf_name, p).hf; }
   View weight(const std::string& hf_name, const Parameter& p) const { return both(hf_name, p).megatron; }
+
+  // A tensor that the forward pass has no use for, such as one of a vision tower. It is converted, and kept in
+  // training.
+  void carry(const std::string& name, const Shape& shape) const { op("carry", {}, {weight(name, {name, shape})}); }
 
   // Megatron's loader wants an `_extra_state` for each Transformer Engine module, and for a few others.
   void module(const std::string& name, int64_t experts = 0, bool outside_engine = false) const {

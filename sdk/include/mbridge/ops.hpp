@@ -44,9 +44,9 @@ inline Value add(const Scope& s, Value a, Value b, bool in_float32 = false) {
   return s.op("add", {a, b}, {}, {{"float32", in_float32}});
 }
 
-// Over each head. The weight is that of one head, or of all.
-inline Value rms_norm(const Scope& s, Value x, const View& weight, double epsilon) {
-  return s.op("rms_norm", {x}, {weight}, {{"epsilon", epsilon}});
+// Over each head, times offset + weight. The weight is that of one head, or of all.
+inline Value rms_norm(const Scope& s, Value x, const View& weight, double epsilon, double offset = 0) {
+  return s.op("rms_norm", {x}, {weight}, {{"epsilon", epsilon}, {"offset", offset}});
 }
 // The same, of x * silu(gate).
 inline Value gated_rms_norm(const Scope& s, Value x, Value gate, const View& weight, double epsilon) {
@@ -63,6 +63,8 @@ inline Value rope(const Scope& s, Value x, const Rotation& r) {
 }
 
 inline Value swiglu(const Scope& s, Value gate, Value up) { return s.op("swiglu", {gate, up}); }
+// sigmoid(gate) * x. A gate of one column serves all.
+inline Value sigmoid_gate(const Scope& s, Value gate, Value x) { return s.op("sigmoid_gate", {gate, x}); }
 inline Value relu_squared(const Scope& s, Value x) { return s.op("relu_squared", {x}); }
 // a * sigmoid(1.702 a) * (b + 1), with a = min(gate, limit) and b = clamp(up, -limit, limit).
 inline Value clamped_glu(const Scope& s, Value gate, Value up, double limit) {
@@ -106,6 +108,7 @@ inline Value combine(const Scope& s, Value rows) { return s.op("combine", {rows}
 inline Value convolution(const Scope& s, Value x, const View& weight, const View& bias) {
   return s.op("convolution", {x}, {weight, bias});
 }
+inline Value convolution(const Scope& s, Value x, const View& weight) { return s.op("convolution", {x}, {weight}); }
 
 struct Scan {
   Value x, dt, b, c;  // x has heads, and b and c have groups

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "mbridge/mapping.hpp"
+#include "mbridge/own_op.hpp"
 #include "mbridge/translation.hpp"
 
 namespace mbridge::sdk {
@@ -30,8 +31,9 @@ struct Architecture {
 //   }
 class Plugin {
  public:
-  Plugin(const mb_host* host, const char* name, const char* version, const std::vector<Architecture>& architectures)
-      : usable_(host->abi_major == MB_ABI_MAJOR && host->struct_size >= sizeof(mb_host)) {
+  Plugin(const mb_host* host, const char* name, const char* version, const std::vector<Architecture>& architectures,
+         std::vector<OwnOp> ops = {})
+      : usable_(host->abi_major == MB_ABI_MAJOR && host->struct_size >= sizeof(mb_host)), ops_(std::move(ops)) {
     bindings_.reserve(architectures.size());
     for (const Architecture& architecture : architectures) {
       Binding& binding = bindings_.emplace_back(Binding{host, architecture, {}});
@@ -47,6 +49,8 @@ class Plugin {
       pointers_.push_back(&binding.raw);
     }
     raw_ = {sizeof raw_, MB_ABI_MAJOR, name, version, static_cast<int32_t>(pointers_.size()), pointers_.data()};
+    raw_.op_count = ops_.count();
+    raw_.ops = ops_.list();
   }
   Plugin(const Plugin&) = delete;
 
@@ -78,6 +82,7 @@ class Plugin {
   }
 
   bool usable_;
+  detail::OwnOps ops_;
   std::vector<Binding> bindings_;
   std::vector<const mb_architecture*> pointers_;
   mb_plugin raw_{};

@@ -13,9 +13,21 @@ class Translation : public Call {
   Translation(const mb_host& host, mb_call* call, int to) : Call(host, call), to_megatron_(to == MB_MEGATRON) {}
 
   bool to_megatron() const { return to_megatron_; }
-  void set_hf(const std::string& path, const Setting& value) const { set(MB_HF, path, value); }
+  void set_hf(const std::string& path, const Setting& value) const { set(MB_HF, hf_section_ + path, value); }
   void set_megatron(const std::string& path, const Setting& value) const { set(MB_MEGATRON, path, value); }
   void refuse(const std::string& why) const { host_.refuse(call_, why.c_str()); }
+
+  // The same translation, for a part of config.json such as "text_config/".
+  Translation within(const std::string& hf_section) const {
+    Translation inner = *this;
+    inner.hf_section_ += hf_section;
+    return inner;
+  }
+
+  // For a part of the model that the config does not mention: whether the files hold the tensor `sign`.
+  bool has_form(const std::string& form, const std::string& sign, bool usual) const {
+    return host_.has_form(call_, form.c_str(), sign.c_str(), usual ? 1 : 0) > 0;
+  }
 
   // One setting under two names. `fallback` is what transformers assumes; with none, the key is required.
   // Of several Hugging Face spellings, the first is written.

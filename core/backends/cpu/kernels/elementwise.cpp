@@ -12,6 +12,7 @@ struct Factors {
 
 MBRIDGE_INLINE Factors factors_of(ops::Nonlinearity kind, float limit, Floats x, Floats up) {
   if (kind == ops::Nonlinearity::swiglu) return {silu(x), silu_slope(x), up, all(1)};
+  if (kind == ops::Nonlinearity::sigmoid_gate) return {sigmoid(x), sigmoid(x) * sigmoid(-x), up, all(1)};
   if (kind == ops::Nonlinearity::relu_squared) {
     const Floats positive = max(all(0), x);
     return {positive * positive, 2 * positive, all(1), all(0)};

@@ -5,6 +5,8 @@
 namespace mbridge::sdk {
 
 inline const LoraTargets kAttentionTargets{{"linear_qkv", "q_proj,k_proj,v_proj"}, {"linear_proj", "o_proj"}};
+inline const LoraTargets kGatedAttentionTargets{{"linear_qkv", "q_proj,q_proj,k_proj,v_proj"},
+                                                {"linear_proj", "o_proj"}};
 
 // With no `head_size`, transformers divides the hidden size among the heads.
 inline void translate_attention(const Translation& t, const Setting& head_size = {},
@@ -27,27 +29,33 @@ inline void attention(const Scope& layer, const std::string& hf_norm = "input_la
   const bool bias = s.has("add_bias_linear");
   const Value x = folded_norm(layer, hf_norm, "self_attention.linear_qkv", "input_layernorm", hidden)(s.hidden());
 
-  // Megatron keeps each group together: its query heads, its key head, its value head.
-  const std::pair<const char*, int64_t> parts[] = {
-      {"q_proj", heads / groups * head}, {"k_proj", head}, {"v_proj", head}};
-  const int64_t group_rows = (heads / groups + 2) * head;
+  // Megatron keeps each group together: its query heads, any gates, its key head, its value head. Hugging Face has
+  // each gate after its query head.
+  const bool gated = s.has("attention_output_gate");
+  const int64_t query_rows = heads / groups * head, key_row = (gated ? 2 : 1) * query_rows;
+  const int64_t group_rows = key_row + 2 * head;
   const Linear qkv{groups * group_rows, hidden, Split::rows, bias || s.has("add_qkv_bias")};
   std::vector<View> weight_and_bias;
   for_weight_and_bias(qkv, [&](const std::string& suffix, const Shape& shape, Split split) {
     const View& fused = weight_and_bias.emplace_back(s.parameter({"linear_qkv" + suffix, shape, split, qkv.flags}));
-    int64_t first = 0;
-    for (const auto& [name, rows] : parts) {
-      const View part = s.tensor(name + suffix, with_rows(shape, groups * rows));
-      for (int64_t g = 0; g < groups; ++g) s.pair(part.rows(g * rows, rows), fused.rows(g * group_rows + first, rows));
-      first += rows;
+    const View queries = s.tensor("q_proj" + suffix, with_rows(shape, groups * key_row));
+    const int64_t run = gated ? head : query_rows;
+    for (int64_t row = 0; row < groups * key_row; row += run) {
+      const int64_t i = row % key_row / run, within = gated ? i % 2 * query_rows + i / 2 * head : 0;
+      s.pair(queries.rows(row, run), fused.rows(row / key_row * group_rows + within, run));
+    }
+    for (const auto& [name, first] : {std::pair{"k_proj", key_row}, {"v_proj", key_row + head}}) {
+      const View part = s.tensor(name + suffix, with_rows(shape, groups * head));
+      for (int64_t g = 0; g < groups; ++g) s.pair(part.rows(g * head, head), fused.rows(g * group_rows + first, head));
     }
   });
   s.module("linear_qkv");
-  op::Interleaving interleaving{.groups = groups};
-  for (const auto& [name, rows] : parts) interleaving.rows.push_back(static_cast<double>(rows));
+  op::Interleaving interleaving{groups, std::vector(gated ? 2 : 1, static_cast<double>(query_rows))};
+  const int64_t key_section = std::ssize(interleaving.rows);
+  interleaving.rows.resize(key_section + 2, static_cast<double>(head));
   const Value projected = op::linear(s, x, weight_and_bias, interleaving);
   const auto part = [&](int64_t index) { return op::heads(s, op::section(s, projected, index), head); };
-  Value q = part(0), k = part(1);
+  Value q = part(0), k = part(key_section);
   if (s.has("qk_layernorm")) {
     q = norm(s, "q_norm", "q_layernorm", head)(q);
     k = norm(s, "k_norm", "k_layernorm", head)(k);
@@ -61,7 +69,8 @@ inline void attention(const Scope& layer, const std::string& hf_norm = "input_la
   if (s.megatron("softmax_type") == "learnable")
     options.sinks = {s.weight("sinks", {"core_attention.softmax_offset", {heads}, Split::rows})};
   s.module("core_attention");
-  const Value mixed = op::attention(s, q, k, part(2), options);
+  Value mixed = op::attention(s, q, k, part(key_section + 1), options);
+  if (gated) mixed = op::sigmoid_gate(s, part(1), mixed);
   add_to_hidden(s, linear(s, "o_proj", "linear_proj", {hidden, heads * head, Split::columns, bias})(mixed));
   s.derived("rotary_emb.inv_freq");
 }

@@ -15,9 +15,8 @@ struct Norm {
 
   Value operator()(Value x) const { return (*this)(x, scope.megatron("layernorm_epsilon").real()); }
   Value operator()(Value x, double epsilon) const {
-    if (scope.megatron("normalization") != "RMSNorm" || scope.has("layernorm_zero_centered_gamma"))
-      return scope.op("a norm other than plain RMSNorm");
-    return op::rms_norm(scope, x, weight, epsilon);
+    if (scope.megatron("normalization") != "RMSNorm") return scope.op("a norm other than RMSNorm");
+    return op::rms_norm(scope, x, weight, epsilon, scope.has("layernorm_zero_centered_gamma") ? 1 : 0);
   }
 };
 
@@ -107,10 +106,10 @@ inline Embeddings embeddings(const Scope& s, const std::string& hf_input,
   return {shared.hf, shared.hf, shared.megatron, shared.megatron};
 }
 
-// What every family's config has.
-inline void translate_basics(const Translation& t) {
+// What every family's config has. One with experts in every layer may lack the width of a dense MLP.
+inline void translate_basics(const Translation& t, const Setting& usual_width = {}) {
   t.link_count("hidden_size", "hidden_size");
-  t.link_count("intermediate_size", "ffn_hidden_size");
+  t.link_count("intermediate_size", "ffn_hidden_size", usual_width);
   t.link_count("num_attention_heads", "num_attention_heads");
   t.link_count("vocab_size", "vocab_size");
   t.link_count("max_position_embeddings", "seq_length", 4096);

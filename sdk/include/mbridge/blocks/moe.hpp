@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "mbridge/blocks/decoder.hpp"
 #include "mbridge/blocks/mlp.hpp"
 
 // Mixtures of experts. E counts the routed experts.
@@ -15,6 +16,32 @@ inline void translate_experts(const Translation& t, const std::string& hf_count,
   t.link_count("num_experts_per_tok", "moe_router_topk");
   t.implies("moe_grouped_gemm", true);
   t.implies("moe_token_dispatcher_type", "alltoall");
+}
+
+// Experts in every so many layers, but for those listed.
+inline void translate_sparse_step(const Translation& t) {
+  const int64_t layers = t.megatron("num_layers").count();
+  Setting::List dense = t.hf("mlp_only_layers").otherwise(Setting::List()).list();
+  if (!t.to_megatron()) {
+    for (int64_t i = 0; i < layers; ++i) {
+      if (!has_experts(t, i)) dense.emplace_back(i);
+    }
+    t.set_hf("mlp_only_layers", dense);
+    return t.set_hf("decoder_sparse_step", 1);
+  }
+  const int64_t step = t.hf("decoder_sparse_step").otherwise(1).count();
+  Setting::List sparse;
+  for (int64_t i = 0; i < layers; ++i)
+    sparse.emplace_back((i + 1) % step == 0 && std::count(dense.begin(), dense.end(), Setting(i)) == 0 ? 1 : 0);
+  // A list makes Megatron store each layer under keys of its own, so it is given only when needed.
+  if (std::count(sparse.begin(), sparse.end(), Setting(0)) > 0) t.set_megatron("moe_layer_freq", sparse);
+}
+
+inline void translate_softmax_router(const Translation& t, bool usually_normalised) {
+  // Normalising the best k probabilities is a softmax over the best k logits.
+  if (t.to_megatron())
+    return t.set_megatron("moe_router_pre_softmax", !t.hf("norm_topk_prob").if_absent(usually_normalised).flag());
+  t.set_hf("norm_topk_prob", !t.megatron("moe_router_pre_softmax").flag());
 }
 
 // transformers ranks a group of experts by its `scored_by` best; Megatron by its best top-k / topk_group.
@@ -129,10 +156,12 @@ struct MoeNames {
   std::string norm = "post_attention_layernorm";
   std::string prefix = "mlp.";
   std::string fused_form = "fused_experts";  // the user's choice applies to every form that starts so
+  std::string shared = "shared_experts.";
+  std::string shared_gate = "shared_expert_gate";
 };
 
-inline std::optional<Mlp> shared_expert(const Scope& moe) {
-  const Scope shared = moe.at("shared_experts.", "shared_experts.");
+inline std::optional<Mlp> shared_expert(const Scope& moe, const MoeNames& hf = {}) {
+  const Scope shared = moe.at(hf.shared, "shared_experts.");
   if (const Setting width = moe.megatron("moe_shared_expert_intermediate_size"); width.given())
     return mlp(shared, width.count());
   // Where a family has shared experts and a model has none, transformers still builds one, of no width.
@@ -143,6 +172,13 @@ inline std::optional<Mlp> shared_expert(const Scope& moe) {
     shared.tensor("down_proj.weight", {hidden, 0});
   }
   return std::nullopt;
+}
+
+// What the shared expert adds to a token, given its output.
+inline Value gate_shared_expert(const Router& s, const MoeNames& hf, Value output) {
+  if (!s.has("moe_shared_expert_gate")) return output;
+  const View weight = s.weight(hf.shared_gate + ".weight", {"shared_experts.gate_weight", {1, s.size("hidden_size")}});
+  return op::sigmoid_gate(s, s.op("linear", {s.input}, {weight}, {{"float32", true}}), output);
 }
 
 // A layer's mixture of experts, with its router, any shared expert, and any latent projections.
@@ -156,13 +192,13 @@ inline void moe(const Scope& layer, const MoeNames& hf = {}) {
     widen.emplace(linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()}));
   }
   const Mlp experts = routed_experts(s, latent.otherwise(hidden).count(), hf.fused_form);
-  const std::optional<Mlp> shared = shared_expert(s);
+  const std::optional<Mlp> shared = shared_expert(s, hf);
 
   // Half of the shared expert runs while the rows travel to other ranks, and half while they return.
   const Value rows = op::dispatch(s, narrow ? (*narrow)(s.input) : s.input, s.routing);
   const Value halfway = shared ? shared->widen(s.input) : Value();
   const Value routed = op::combine(s, experts(rows));
-  if (shared) add_to_hidden(s, shared->second(halfway));
+  if (shared) add_to_hidden(s, gate_shared_expert(s, hf, shared->second(halfway)));
   add_to_hidden(s, widen ? (*widen)(routed) : routed);
 }
 

@@ -9,6 +9,7 @@ struct RopeOptions {
   double theta = 10000;
   bool latent = false;      // latent attention has YaRN fields of its own, and no other kind of scaling
   double implied_yarn = 0;  // the YaRN factor of a config that names no scaling, if the family has one
+  double partial = 0;       // the usual partial_rotary_factor, if transformers applies one to the family
 };
 
 namespace detail {
@@ -79,7 +80,17 @@ inline void llama3_scaling(const Translation& t, const std::string& rope) {
   t.expects(t.to_megatron() ? length + "|" + rope + length + "|max_position_embeddings" : rope + length, 8192);
 }
 
+inline void partial_to_megatron(const Translation& t, const std::string& rope, const std::string& type, double usual) {
+  t.link_real(rope + "partial_rotary_factor|partial_rotary_factor", "rotary_percent", usual);
+  const double share = t.megatron("rotary_percent").real();
+  const int64_t width = rotary_width(t, t.megatron("kv_channels").count());
+  if (share > 1 || width == 0 || width % 2 != 0)
+    t.refuse("partial_rotary_factor must leave a head whole pairs to turn");
+  if (share < 1 && type == "yarn") t.refuse("partial_rotary_factor is below 1, but Megatron's YaRN turns whole heads");
+}
+
 inline void rope_to_hf(const Translation& t, const RopeOptions& options) {
+  if (options.partial != 0) t.link_real("partial_rotary_factor", "rotary_percent");
   t.link_real("rope_theta", "rotary_base");
   t.set_hf("rope_scaling", nullptr);
   if (t.megatron(options.latent ? "rope_type" : "position_embedding_type") == "yarn") return yarn_to_hf(t, options);
@@ -106,7 +117,11 @@ inline void translate_rope(const Translation& t, const RopeOptions& options = {}
   const bool implied = options.implied_yarn != 0 && !t.hf("rope_scaling").filled() && !t.hf("rope_parameters").filled();
   const std::string type = t.hf(rope + "rope_type|" + rope + "type").otherwise(implied ? "yarn" : "default").text();
   t.link_real(rope + "rope_theta|rope_theta", "rotary_base", options.theta);
-  t.expects("partial_rotary_factor|" + rope + "partial_rotary_factor", 1.0);
+  if (options.partial != 0) {
+    detail::partial_to_megatron(t, rope, type, options.partial);
+  } else {
+    t.expects("partial_rotary_factor|" + rope + "partial_rotary_factor", 1.0);
+  }
   t.set_megatron("position_embedding_type", "rope");
   if (type == "yarn") return detail::yarn_to_megatron(t, rope, options, implied);
   if (options.latent) {

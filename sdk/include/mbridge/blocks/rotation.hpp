@@ -40,14 +40,20 @@ inline op::Rotation yarn_rotation(const Scope& s, int64_t width, const std::stri
   return rotation;
 }
 
+// The first columns of a head, which are those that turn.
+inline int64_t rotary_width(const Call& call, int64_t head) {
+  return static_cast<int64_t>(static_cast<double>(head) *
+                              std::clamp(call.megatron("rotary_percent").finite(), 0.0, 1.0));
+}
+
 // Whatever the model's `position_embedding_type` does to a query or a key.
-inline Value encode_positions(const Scope& s, Value x, int64_t width) {
+inline Value encode_positions(const Scope& s, Value x, int64_t head) {
   const Setting type = s.megatron("position_embedding_type");
   if (type == "none") return x;
-  if (type == "yarn")
+  const int64_t width = rotary_width(s, head);
+  if (type == "yarn" && width == head)
     return op::rope(s, x, yarn_rotation(s, width, "yarn_", s.has("yarn_correction_range_round_to_int")));
-  if (type != "rope" || s.megatron("rotary_percent") != 1 || s.megatron("no_rope_freq").given())
-    return s.op("this kind of position embedding");
+  if (type != "rope" || s.megatron("no_rope_freq").given()) return s.op("this kind of position embedding");
 
   op::Rotation rotation = plain_rotation(s, width);
   rotation.interleaved = s.has("rotary_interleaved");
@@ -58,7 +64,9 @@ inline Value encode_positions(const Scope& s, Value x, int64_t width) {
     const double turns = 8192 * frequency / (2 * std::numbers::pi);
     frequency *= std::lerp(1 / llama3_factor, 1.0, std::clamp((turns - 1) / 3, 0.0, 1.0)) / linear_factor;
   }
-  return op::rope(s, x, rotation);
+  if (width == head) return op::rope(s, x, rotation);
+  const Value turned = op::rope(s, op::columns(s, x, 0, width), rotation);
+  return op::join(s, turned, op::columns(s, x, width, head - width));
 }
 
 }  // namespace mbridge::sdk
