@@ -38,6 +38,8 @@ DEEPSEEK_LITE = decoder("deepseek_v2", 8192, 2048, 2, 16, 16, intermediate_size=
     "moe_intermediate_size": 1408,
 }
 GPT_OSS = decoder("gpt_oss", 8192, 2880, 2, 64, 8, intermediate_size=2880, head_dim=64, num_local_experts=6)
+QWEN3_NEXT = decoder("qwen3_next", 8192, 2048, 4, 16, 2, num_experts=32)
+QWEN35_08B = decoder("qwen3_5_text", 8192, 1024, 8, 8, 2, intermediate_size=3584, linear_num_value_heads=16)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ CPU = {
     "qwen3_0.6b_8layer": Work(QWEN3_06B | {"num_hidden_layers": 8}, 1, 1024),
     "deepseek_v2_lite_2layer_16e_v8k": Work(DEEPSEEK_LITE, 1, 1024),
     "gpt_oss_20b_2layer_6e_v8k": Work(GPT_OSS, 1, 1024),
+    "qwen3_next_4layer_32e_v8k": Work(QWEN3_NEXT, 1, 1024),
+    "qwen3.5_0.8b_8layer_v8k": Work(QWEN35_08B, 1, 1024),
 }
 RANKS = {
     "smollm2_135m_dp2": Work(SMOLLM2, ranks=2, peers=("ddp", "fsdp2")),

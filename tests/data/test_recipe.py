@@ -167,7 +167,7 @@ def test_precisions_have_megatron_bridges_names(user, megatron_installed):
         assert user.run("recipe", *LEAST, f"mixed_precision={name}")["mixed_precision"] == name
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "deepseek", "nemotron_h", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "qwen3_next", "deepseek", "nemotron_h", "gpt_oss"])
 @pytest.mark.parametrize("job", ["pretrain", "sft", "lora"])
 def test_ready_recipes(user, family, job):
     recipe = user.run("recipe", ROOT / "recipes" / family / f"{job}.yaml", "dataset.path=a", "checkpoint.save=b")

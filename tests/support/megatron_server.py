@@ -20,7 +20,10 @@ os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 sys.path.append(str(Path(__file__).parents[2] / "apps"))
 
 # transformers probes for optional packages while it imports, and must not find the stand-ins.
-import transformers.models.nemotron_h.modeling_nemotron_h  # noqa: E402, F401
+import transformers.models.nemotron_h.modeling_nemotron_h  # noqa: E402
+import transformers.models.qwen3_5.modeling_qwen3_5  # noqa: E402
+import transformers.models.qwen3_5_moe.modeling_qwen3_5_moe  # noqa: E402
+import transformers.models.qwen3_next.modeling_qwen3_next  # noqa: E402, F401
 
 # isort: split
 import megatron_oracle  # noqa: E402
