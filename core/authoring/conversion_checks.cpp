@@ -91,7 +91,8 @@ void require_config_returns(const Model& model) {
     std::vector<std::string> problems;
     const Json hf = architecture.translate(model.settings, kHf, problems);
     ModelConfig returned = model;
-    returned.settings = normalised(architecture.translate(hf, kMegatron, problems));
+    returned.settings =
+        normalised(architecture.translate(hf, kMegatron, problems, form_chooser({}, nullptr, model.forms)));
     for (const SettingDifference& each : differences(model.settings, returned.settings))
       problems.push_back(fmt::format("{} is {}, and returns as {}", each.key, show(each.first), show(each.second)));
     if (!problems.empty()) fail("{}", list_some(problems));

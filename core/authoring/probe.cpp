@@ -63,7 +63,7 @@ Probe::Probe(const Subject& subject)
   const std::shared_ptr<const Source> start = train::random_parameters(job.graph, job.model, 0);
   const auto source = std::make_shared<train::ComputedSource>();
   for (graph::Parameter& parameter : job.graph.parameters) {
-    parameter.trainable = parameter.role != Role::steering;
+    parameter.trainable = parameter.role != Role::steering && parameter.role != Role::carried;
     const size_t index = weights.size();
     weights.push_back(drawn(*start, parameter, index));
     source->add_by_runs({parameter.name, parameter.shape, DType::f32},

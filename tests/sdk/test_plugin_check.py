@@ -99,6 +99,32 @@ def test_a_wrong_plugin_fails_the_check_that_is_for_its_fault(check, config, fau
     assert any(naming in findings[name]["detail"] for name in failing), findings
 
 
+def test_a_right_op_of_a_plugins_own_passes(check, config):
+    assert having("passed", check("wrong_op", config())) == [*CHECKS, "TP=2", "PP=2", "CP=2"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "naming"),
+    [
+        ("five-percent", "model: decoder.layers.1.in.weight by 5%"),
+        ("late-token", "model: decoder.layers.1.in.weight"),
+        ("no-gradient", "model: decoder.layers.1.gain by 100%"),
+        ("one-head", "model: decoder.layers.1.gain"),
+        ("overwrites", "model: decoder.layers.1.gain"),
+        ("nan", "not finite"),
+        ("throws", "no backward pass yet"),
+    ],
+)
+def test_a_wrong_gradient_is_found_and_the_parameter_nearest_to_it_is_named_first(check, config, fault, naming):
+    gradients = check("wrong_op", config(), fault)["gradients"]
+    assert gradients["status"] == "failed"
+    assert naming in gradients["detail"]
+
+
+def test_an_op_that_depends_on_which_heads_a_rank_has_fails_the_layouts_that_share_heads(check, config):
+    assert having("failed", check("wrong_op", config(), "head-number")) == ["layouts", "TP=2", "CP=2"]
+
+
 def test_weights_show_a_tensor_that_the_plugin_misnames_or_forgets(check, hf_model):
     hf = hf_model("llama")
     assert "upper.weight" in check("wrong", hf, "misnamed")["coverage"]["detail"]
