@@ -135,7 +135,8 @@ View input_projection(const Scope& s, const std::vector<mb_section>& sections, G
   const int64_t hidden = s.size("hidden_size");
   std::vector<int64_t> starts{0};
   for (const mb_section& section : sections) starts.push_back(starts.back() + section.rows);
-  const View fused = s.parameter({"in_proj.weight", {starts.back(), hidden}, Split::rows, MB_QUANTISABLE, sections});
+  // It is not quantisable, as beta and alpha have fewer rows than a block of FP8.
+  View fused = s.parameter({"in_proj.weight", {starts.back(), hidden}, Split::rows, 0, sections});
   s.module("in_proj");
   const auto holds = [&](const std::string& name, size_t first, size_t end, int64_t groups) {
     const View matrix = s.tensor(name + ".weight", {starts[end] - starts[first], hidden});

@@ -268,6 +268,23 @@ def test_an_adapter_that_replaces_the_offset_norm_is_refused(save, mbridge, tmp_
     peft_files.Jobs(mbridge, hf).refuses("merge-lora", tmp_path / "adapter", naming=NORM)
 
 
+def test_the_python_package_says_that_it_leaves_the_model_to_transformers(save):
+    package = pytest.importorskip("mbridge_native")
+    with pytest.warns(UserWarning, match="out_norm.weight with an offset"):
+        assert not package.AutoModelForCausalLM.from_pretrained(save("qwen3_next")).is_native
+
+
+def test_a_quantised_model_keeps_its_input_projections_and_trains_in_fp8(save, mbridge, new_run, tmp_path):
+    hf = save("qwen3_next")
+    mbridge("quantize", "--hf-model", hf, "--format", "fp8", "--output", tmp_path / "small")
+    before, after = (under("model.layers.0.linear_attn.", hf_files.tensors(each)) for each in (hf, tmp_path / "small"))
+    assert after["out_proj.weight"].dtype == torch.float8_e4m3fn
+    plain = [name for name in before if name != "out_proj.weight"]
+    hf_files.assert_same_bits({name: after[name] for name in plain}, {name: before[name] for name in plain})
+    run = new_run(tmp_path / "small", {"mixed_precision": "bf16_with_fp8_current_scaling_mixed"}).train()
+    assert run.metrics("loss")[0] == pytest.approx(training.token_loss(hf_files.load(hf), run.rows[:4]).item(), rel=0.03)
+
+
 LAYOUTS = {
     "tp": (2, ["--tp", 2], {"model.recompute_granularity": "selective"}),
     "ep": (2, ["--ep", 2], {"model.recompute_granularity": "full"}),
