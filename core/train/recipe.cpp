@@ -155,14 +155,10 @@ std::string shown(const YAML::Node& value) {
 
 void check_sections(const Recipe& recipe, const Settings& settings) {
   for (const auto& [key, setting] : settings) {
-    const std::string section = key.substr(0, key.find('.'));
-    const bool is_unused = section == "rollout"
-                               ? recipe.algorithm == "sft"
-                               : (section == "grpo" || section == "gkd") && section != recipe.algorithm;
-    if (is_unused && gives(settings, key))
-      refuse("{} is given ({}), but algorithm is {}", key, setting.origin, recipe.algorithm);
-    if (section == "sync" && gives(settings, key) && recipe.sync.server.empty())
+    if (!gives(settings, key) || takes_part(recipe, key)) continue;
+    if (key.starts_with("sync."))
       refuse("{} is given ({}) without sync.server. Add that, or sync=null.", key, setting.origin);
+    refuse("{} is given ({}), but algorithm is {}", key, setting.origin, recipe.algorithm);
   }
   if (recipe.algorithm != "sft" && gives(settings, "dataset.packing") && recipe.dataset.packing)
     refuse("dataset.packing cannot go with algorithm={}. A micro-batch has no padding anyway.", recipe.algorithm);

@@ -229,10 +229,17 @@ std::string expectation(const Key& key) {
   return is_one_of<std::string>(key) ? "a path" : "a list of names";
 }
 
+bool takes_part(const Recipe& recipe, std::string_view key) {
+  const std::string_view section = key.substr(0, key.find('.'));
+  if (section == "sync") return !recipe.sync.server.empty();
+  if (section == "rollout") return recipe.algorithm != "sft";
+  return (section != "grpo" && section != "gkd") || section == recipe.algorithm;
+}
+
 Json to_json(const Recipe& recipe) {
   Recipe copy = recipe;
   Json json;
-  for (const Key& key : keys_of(copy)) json[key.name] = value_in(key);
+  for (const Key& key : keys_of(copy)) json[key.name] = takes_part(recipe, key.name) ? value_in(key) : Json();
   if (recipe.peft.type.empty()) json["peft.dim"] = json["peft.alpha"] = nullptr;
   return json;
 }

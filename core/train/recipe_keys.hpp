@@ -33,6 +33,9 @@ struct Key {
 // Every key, bound to its field in `recipe`.
 std::vector<Key> keys_of(Recipe& recipe);
 
+// False in the section of another algorithm, and in that of a sync without a server.
+bool takes_part(const Recipe& recipe, std::string_view key);
+
 // What the key takes, in words: "a whole number, at least 1".
 std::string expectation(const Key& key);
 

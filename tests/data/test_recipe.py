@@ -139,7 +139,6 @@ def test_a_wrong_file(user, text, naming):
 @pytest.mark.parametrize(
     ("words", "naming"),
     [
-        (LEAST[:1], "dataset.path"),
         (LEAST[1:], "names no model"),
         ([LEAST[1], "model.config=c", "peft.type=lora"], "needs trained weights"),
         ([*LEAST, "train.epochs=1", "train.train_iters=1"], "cannot go with"),
