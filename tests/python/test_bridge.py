@@ -151,7 +151,7 @@ def test_a_checkpoint_streams_with_its_adapter_merged(hf_model, tmp_path):
     stream = _core.stream_checkpoint(
         _core.Pretrained(str(hf)).open(False), str(tmp_path / "adapter"), _core.StreamOptions(bucket_bytes=30_000)
     )
-    streamed = {name: weight for bucket in iter(stream.next_bucket, []) for name, weight in bucket}
+    streamed = {name: torch.from_dlpack(each) for bucket in iter(stream.next_bucket, []) for name, each in bucket}
     torch.testing.assert_close(streamed, dict(merged.state_dict()))
 
 

@@ -84,7 +84,7 @@ Tensor tensor_of(const Array& array, std::string_view what) {
   return Tensor::dense(view.data, view.dtype, width == 0 ? 0 : view.count() / width, 1, width);
 }
 
-TorchArray to_torch(const View& view, std::shared_ptr<const void> owner) {
+Array to_capsule(const View& view, std::shared_ptr<const void> owner) {
   using Owner = std::shared_ptr<const void>;
   // nanobind copies an array that has no owner, so there is always one.
   const nb::capsule keeper(new Owner(std::move(owner)), [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
@@ -98,6 +98,10 @@ TorchArray to_torch(const View& view, std::shared_ptr<const void> owner) {
           to_dlpack(view.dtype),
           view.device == kHost ? nb::device::cpu::value : nb::device::cuda::value,
           std::max(view.device, 0)};
+}
+
+TorchArray to_torch(const View& view, std::shared_ptr<const void> owner) {
+  return TorchArray(to_capsule(view, std::move(owner)));
 }
 
 }  // namespace mbridge::python

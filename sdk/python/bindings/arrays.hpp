@@ -42,4 +42,7 @@ Tensor tensor_of(const Array& array, std::string_view what);
 // It needs the GIL.
 TorchArray to_torch(const View& view, std::shared_ptr<const void> owner = {});
 
+// The same as a DLPack capsule, which torch.from_dlpack takes several times faster.
+Array to_capsule(const View& view, std::shared_ptr<const void> owner);
+
 }  // namespace mbridge::python

@@ -19,7 +19,7 @@ namespace {
 using namespace nb::literals;
 using live::Content;
 using Listed = std::tuple<std::string, std::vector<int64_t>, std::string>;
-using Named = std::pair<std::string, std::optional<TorchArray>>;
+using Named = std::pair<std::string, std::optional<Array>>;
 
 void make_request(StreamRequest* self, Content content, std::optional<uint64_t> bucket_bytes,
                   const std::optional<std::string>& dtype, const std::optional<std::string>& quantize,
@@ -52,7 +52,7 @@ std::vector<Named> next_bucket(const OpenStream& self) {
     Named& named = tensors.emplace_back(tensor.name, std::nullopt);
     if (bucket->data == nullptr) continue;
     named.second =
-        to_torch(View::dense(bucket->data + plan.offsets[i], tensor.dtype, tensor.shape, self.device), bucket);
+        to_capsule(View::dense(bucket->data + plan.offsets[i], tensor.dtype, tensor.shape, self.device), bucket);
   }
   return tensors;
 }
@@ -106,7 +106,8 @@ void bind_streams(nb::module_& module) {
   nb::class_<OpenStream>(module, "WeightStream", "One pass over whole tensors. Use it from one thread.",
                          nb::is_weak_referenceable())
       .def("tensors", list_tensors, "The name, shape and dtype of each, in order.")
-      .def("next_bucket", next_bucket, "Empty after the last. A rank that does not receive gets names alone.")
+      .def("next_bucket", next_bucket,
+           "Names and DLPack capsules; empty after the last. A rank that does not receive gets names alone.")
       .def(
           "write",
           [](const OpenStream& self, const Path& folder, bool weights_only, bool show_progress) {

@@ -51,14 +51,17 @@ def tensors_of(
     start: Callable[[], _core.WeightStream], device: "torch.device | str | int | None"
 ) -> Iterator[HFWeightTuple]:
     """On a GPU each tensor is PyTorch's own, whose allocator knows when the caller's kernels are done with it."""
+    import torch
+
     stream = start()
     _open.add(stream)
     try:
         while bucket := stream.next_bucket():
             bucket.reverse()
             while bucket:
-                name, weight = bucket.pop()
+                name, capsule = bucket.pop()
+                weight = capsule and torch.from_dlpack(capsule)
                 yield HFWeightTuple(name, weight if device is None or weight is None else weight.to(device))
-                del weight
+                del capsule, weight
     finally:
         stream.close()
