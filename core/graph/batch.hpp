@@ -15,6 +15,11 @@ struct Bounds {
   int64_t cached = 0;    // positions of each document, if keys and states are kept from one batch to the next
   int64_t multiple = 1;  // the tokens of a batch are padded to one
 
+  // All 0 for text.
+  int64_t patches = 0;
+  int64_t images = 0;
+  int64_t largest_image = 0;  // in patches
+
   int64_t padded(int64_t count) const { return (std::max<int64_t>(count, 1) + multiple - 1) / multiple * multiple; }
 };
 
@@ -25,6 +30,10 @@ struct Batch {
   std::vector<int32_t> lengths;  // of the documents
   std::vector<int32_t> samples;  // their lengths: each is one or more documents
   std::vector<int32_t> earlier;  // how many tokens of each document are in the cache
+
+  // As an image processor gives them. The ids hold a placeholder for each of an image's tokens.
+  std::vector<int32_t> grids;  // frames, rows and columns of patches, for each image in order
+  std::vector<float> patches;  // a row for each
 
   static Batch largest(const Bounds& bounds);
 

@@ -55,6 +55,11 @@ struct Description {
     int64_t experts;
     bool outside_engine;
   };
+  struct Images {
+    int32_t token;        // the placeholder
+    int64_t patch_width;  // the values in a patch
+    int64_t merge;        // a token stands for merge x merge patches
+  };
 
   std::shared_ptr<Mapping> mapping = std::make_shared<Mapping>();  // copies have no pieces
   std::vector<ParameterTraits> traits;                             // by Megatron parameter
@@ -62,6 +67,7 @@ struct Description {
   std::vector<std::string> derived;
   std::vector<Module> modules;
   Forms forms;
+  std::optional<Images> images;  // if the model takes them
   std::shared_ptr<std::vector<DescribedOp>> ops = std::make_shared<std::vector<DescribedOp>>();
 
   const std::vector<TensorInfo>& hf_tensors() const { return mapping->tensors[kHf]; }

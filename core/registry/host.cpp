@@ -167,6 +167,16 @@ size_t add_module(mb_call& call, const mb_module& raw) {
   return 0;
 }
 
+Description::Images read_images(const DescribedOp& op) {
+  const auto count = [&](const char* name, double least) {
+    const auto found = op.options.find(name);
+    const double value = found != op.options.end() && found->second.size() == 1 ? found->second[0] : -1;
+    if (!(value >= least && value <= INT32_MAX)) fail("its patches lack a valid {}", name);
+    return static_cast<int32_t>(value);
+  };
+  return {count("token", 0), count("width", 1), count("merge", 1)};
+}
+
 size_t add_op(mb_call& call, const mb_op& raw) {
   std::vector<DescribedOp>& ops = *call.description.ops;
   if (ops.size() == kMaxTensors) fail("the model is past the limit of {} ops", kMaxTensors);
@@ -178,6 +188,7 @@ size_t add_op(mb_call& call, const mb_op& raw) {
                  list(raw.parameters, raw.parameter_count)};
   for (const mb_option& option : list(raw.options, raw.option_count))
     op.options[read_name(option.name)] = list(option.values, option.count);
+  if (op.name == "patches") call.description.images = read_images(op);
   ops.push_back(std::move(op));
   return ops.size() - 1;
 }
