@@ -61,9 +61,8 @@ void DryRunFlags::add_to(Command& command) {
 
 int dry_run(const train::Job& job, const DryRunFlags& flags, int processes, const std::string& device, bool as_json) {
   const int ranks = flags.ranks > 0 ? static_cast<int>(flags.ranks) : processes;
-  const train::SampleBounds bounds = job.recipe.dataset.path.empty()
-                                         ? train::SampleBounds{job.recipe.dataset.seq_length, 1}
-                                         : train::Feed(job, /*show_progress=*/false).bounds();
+  const train::SampleBounds bounds =
+      job.recipe.dataset.path.empty() ? train::assumed_bounds(job) : train::Feed(job, /*show_progress=*/false).bounds();
   if (flags.memory > 0) {
     suggest(job, ranks, bounds, flags.memory, as_json);
     return 0;

@@ -32,8 +32,9 @@ bool is_harmless_link(const Path& folder, const std::string& name) {
   const bool in_hub_cache =
       target.string().find("/blobs/") != std::string::npos && target.filename().string().size() >= 40;
   const bool model_file =
-      is_tokenizer_file(name) || starts_with_any(name, {"generation_config", "modeling_", "configuration_", "README",
-                                                        "LICENSE", "NOTICE", "USE_POLICY"});
+      is_tokenizer_file(name) ||
+      starts_with_any(name, {"generation_config", "modeling_", "configuration_", "README", "LICENSE", "NOTICE",
+                             "USE_POLICY", "preprocessor_config", "processor_config", "video_preprocessor_config"});
   return lies_under(target, folder) || in_hub_cache || (model_file && target.filename() == Path(name).filename());
 }
 

@@ -4,6 +4,17 @@
 #include "core/bridge/settings.hpp"
 
 namespace mbridge::train {
+namespace {
+
+std::optional<ImageIntake> intake_of(const Job& job) {
+  const auto& images = job.model.description.images;
+  if (!images) return std::nullopt;
+  const std::string& algorithm = job.recipe.algorithm;
+  return ImageIntake{images->token, images->patch_width, images->merge, job.model.checkpoint.hf_folder,
+                     algorithm == "sft" ? "" : fmt::format("algorithm={} takes only text", algorithm)};
+}
+
+}  // namespace
 
 Feed::Feed(const Job& job, bool show_progress, int threads)
     : job(job),
@@ -12,7 +23,8 @@ Feed::Feed(const Job& job, bool show_progress, int threads)
               static_cast<uint64_t>(job.recipe.train.seed),
               show_progress,
               threads,
-              job.recipe.algorithm == "grpo"},
+              job.recipe.algorithm == "grpo",
+              intake_of(job)},
       data(open_data(job.recipe.dataset, context)),
       repeats_(context.wants_prompts ? job.recipe.grpo.num_generations : 1) {
   if (const Json& longest = member(job.model.settings, "seq_length"); longest.is_number() && longest < bounds().tokens)
@@ -22,8 +34,17 @@ Feed::Feed(const Job& job, bool show_progress, int threads)
 
 SampleBounds Feed::bounds() const {
   const Samples &training = *data.training, &validation = data.validation ? *data.validation : training;
+  const ImageLoad load = training.most_images().or_more(validation.most_images());
   return {std::max(training.most_tokens(), validation.most_tokens()),
-          std::max(training.most_documents(), validation.most_documents())};
+          std::max(training.most_documents(), validation.most_documents()), load.patches, load.images, load.largest};
+}
+
+SampleBounds assumed_bounds(const Job& job) {
+  const int64_t tokens = job.recipe.dataset.seq_length;
+  const std::optional<ImageIntake> intake = intake_of(job);
+  if (!intake || !intake->refusal.empty()) return {tokens, 1};
+  const int64_t patches = tokens * intake->merge * intake->merge;
+  return {tokens, 1, patches, 1, patches};
 }
 
 std::string Feed::show(int64_t position) {
@@ -57,6 +78,8 @@ void append(const Sample& sample, graph::Batch& batch) {
   batch.labels.insert(batch.labels.end(), sample.labels.begin(), sample.labels.end());
   batch.lengths.insert(batch.lengths.end(), sample.lengths.begin(), sample.lengths.end());
   batch.samples.push_back(static_cast<int32_t>(sample.ids.size()));
+  batch.grids.insert(batch.grids.end(), sample.grids.begin(), sample.grids.end());
+  batch.patches.insert(batch.patches.end(), sample.patches.begin(), sample.patches.end());
 }
 
 }  // namespace mbridge::train

@@ -31,6 +31,9 @@ class Feed {
   std::mutex mutex_;
 };
 
+// For a plan without data: a sample of one document, which images fill if the model takes them.
+SampleBounds assumed_bounds(const Job& job);
+
 // For each of a rank's micro-batches, its samples of a global batch. If that has only `count`, some are short or empty.
 std::vector<std::vector<int64_t>> deal(const Trainer& trainer, int64_t count);
 

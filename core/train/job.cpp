@@ -28,8 +28,10 @@ Model model_of_config(const std::string& name, bool drop_mtp, const Registry& re
   model.checkpoint.hf_folder = is_file ? fs::absolute(name).parent_path() : model.checkpoint.folder;
   static_cast<ModelConfig&>(model) =
       ModelConfig::read(is_file ? Path(name) : model.checkpoint.folder / kConfigFile, registry);
-  // A lone config may lie among anything, so only its tokenizer goes into checkpoints.
-  model.side_files = find_side_files(model.checkpoint.hf_folder, is_file ? is_tokenizer_file : nullptr);
+  // A lone config may lie among anything, so only its tokenizer and image processor go into checkpoints.
+  const auto prepares_data =
+      +[](const std::string& file) { return is_tokenizer_file(file) || file.ends_with("processor_config.json"); };
+  model.side_files = find_side_files(model.checkpoint.hf_folder, is_file ? prepares_data : nullptr);
   model.forget_quantisation();
   if (drop_mtp) model.drop_mtp();
   model.description = describe_with(model, {});

@@ -162,6 +162,8 @@ void check_sections(const Recipe& recipe, const Settings& settings) {
   }
   if (recipe.algorithm != "sft" && gives(settings, "dataset.packing") && recipe.dataset.packing)
     refuse("dataset.packing cannot go with algorithm={}. A micro-batch has no padding anyway.", recipe.algorithm);
+  if (recipe.dataset.min_pixels.value_or(0) > recipe.dataset.max_pixels.value_or(INT64_MAX))
+    refuse("dataset.min_pixels is above dataset.max_pixels");
   if (recipe.algorithm == "gkd" && recipe.gkd.teacher_model.empty()) refuse("algorithm=gkd needs gkd.teacher_model");
   if (recipe.algorithm != "grpo") return;
   const Recipe::Grpo& keys = recipe.grpo;

@@ -82,6 +82,12 @@ std::vector<Key> keys_of(Recipe& recipe) {
     {"dataset.tokenizer", &dataset.tokenizer, "A folder or hub id whose tokenizer replaces the model's."},
     {"dataset.chat_template", &dataset.chat_template, "A Jinja file that replaces the tokenizer's chat template."},
     {"dataset.restart", &dataset.restart, "Let a resumed run go on with other data, from their start."},
+    {"dataset.min_pixels", &dataset.min_pixels,
+     "Smaller images are enlarged to this area. By default, as the model's processor says.", kSize},
+    {"dataset.max_pixels", &dataset.max_pixels,
+     "Larger images are shrunk to this area. By default, as the model's processor says.", kSize},
+    {"dataset.image_cache_gigabytes", &dataset.image_cache_gigabytes,
+     "The disk space for processed images. Those that do not fit are processed again when needed.", {.most = 1e6}},
 
     {"train.train_iters", &train.train_iters, "The length of the run in optimizer steps.", kCount},
     {"train.epochs", &train.epochs, "Its length in passes over the data; 1 if neither is given.", kPositive},

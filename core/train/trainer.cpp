@@ -29,29 +29,31 @@ graph::Runtime runtime_of(Trainer& t, SampleBounds sample, const Backend* backen
   if (samples * sample.tokens > 1 << 24)
     fail("a micro-batch of {} x {} tokens is past the limit of 2^24", samples, sample.tokens);
   const std::string& recompute = recipe.model.recompute_granularity;
-  return {
-      .graph = t.job.graph,
-      .placement = t.placement,
-      .executor = t.executor,
-      .collectives = t.collectives,
-      .weights = t.weights,
-      .dtype = t.job.dtype,
-      .bounds = {.tokens = samples * sample.tokens,
-                 .documents = samples * sample.documents,
-                 .samples = samples,
-                 .longest = sample.tokens,
-                 .multiple = int64_t{t.placement.tokens.size()} * (t.low_precision ? graph::kScaledRowMultiple : 1)},
-      .recompute = recompute == "full"        ? graph::Recompute::full
-                   : recompute == "selective" ? graph::Recompute::selective
-                                              : graph::Recompute::none,
-      .loss_chunk = backend != nullptr && backend->is_host() ? 512 : 2048,
-      .low_precision = t.low_precision.get(),
-      .adapter_dropout = static_cast<float>(t.job.adapter_dropout),
-      .capacity_factor = recipe.model.moe_expert_capacity_factor,
-      .arrival_factor = recipe.model.moe_arrival_factor,
-      .waves = recipe.model.moe_dispatch_waves,
-      .balance_coefficient = t.job.balance_coefficient(),
-      .balances_each_sample = t.job.balances_each_sample()};
+  return {.graph = t.job.graph,
+          .placement = t.placement,
+          .executor = t.executor,
+          .collectives = t.collectives,
+          .weights = t.weights,
+          .dtype = t.job.dtype,
+          .bounds = {.tokens = samples * sample.tokens,
+                     .documents = samples * sample.documents,
+                     .samples = samples,
+                     .longest = sample.tokens,
+                     .multiple = int64_t{t.placement.tokens.size()} * (t.low_precision ? graph::kScaledRowMultiple : 1),
+                     .patches = samples * sample.patches,
+                     .images = samples * sample.images,
+                     .largest_image = sample.largest_image},
+          .recompute = recompute == "full"        ? graph::Recompute::full
+                       : recompute == "selective" ? graph::Recompute::selective
+                                                  : graph::Recompute::none,
+          .loss_chunk = backend != nullptr && backend->is_host() ? 512 : 2048,
+          .low_precision = t.low_precision.get(),
+          .adapter_dropout = static_cast<float>(t.job.adapter_dropout),
+          .capacity_factor = recipe.model.moe_expert_capacity_factor,
+          .arrival_factor = recipe.model.moe_arrival_factor,
+          .waves = recipe.model.moe_dispatch_waves,
+          .balance_coefficient = t.job.balance_coefficient(),
+          .balances_each_sample = t.job.balances_each_sample()};
 }
 
 Tensor squares_of(graph::Executor& executor) {

@@ -8,6 +8,7 @@ namespace mbridge::train {
 // The most that the samples of a run hold.
 struct SampleBounds {
   int64_t tokens, documents;
+  int64_t patches = 0, images = 0, largest_image = 0;
 };
 
 // Sums over all ranks.

@@ -3,6 +3,7 @@
 //   data_driver recipe WORD...
 //   data_driver schedule ITERATIONS WORD...
 //   data_driver (samples | count | show) VOCABULARY EPOCHS WORD...    the model's folder gives the tokenizer
+//     IMAGES, in the environment, is for a model that takes them: {"token": 7, "patch_width": 96, "merge": 2}
 //   data_driver metrics SAVE TENSORBOARD RESUMED [ITERATION VALUES]...
 //   data_driver tokenizer FOLDER TEXT MESSAGES
 #include <cmath>
@@ -10,7 +11,10 @@
 
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
+#include "core/base/text.hpp"
+#include "core/io/crc.hpp"
 #include "core/train/data/dataset.hpp"
+#include "core/train/data/files.hpp"
 #include "core/train/data/tokenizer.hpp"
 #include "core/train/metrics.hpp"
 #include "core/train/schedule.hpp"
@@ -39,12 +43,17 @@ Json describe(Samples* samples, double epochs, bool listed) {
   for (int64_t position = std::llround(epochs * samples->per_epoch()); position-- > 0;) {
     const Sample sample = samples->at(position);
     tokens += sample.ids.size();
-    if (listed) list.push_back({{"ids", sample.ids}, {"labels", sample.labels}, {"lengths", sample.lengths}});
+    if (!listed) continue;
+    list.push_back({{"ids", sample.ids}, {"labels", sample.labels}, {"lengths", sample.lengths}});
+    if (!sample.grids.empty())
+      list.back().update({{"grids", sample.grids}, {"patches_crc", crc32(bytes_of(sample.patches))}});
   }
   std::reverse(list.begin(), list.end());
+  const ImageLoad load = samples->most_images();
   return {{"per_epoch", samples->per_epoch()},
           {"most_tokens", samples->most_tokens()},
           {"most_documents", samples->most_documents()},
+          {"most_images", {load.patches, load.images, load.largest}},
           {"identity", samples->identity()},
           {"tokens", tokens},
           {"samples", list}};
@@ -52,8 +61,13 @@ Json describe(Samples* samples, double epochs, bool listed) {
 
 Json data(const Words& words) {
   const Recipe recipe = recipe_from(words, 3);
-  const DataContext context{std::stoll(words.at(1)), recipe.checkpoint.pretrained_checkpoint,
-                            static_cast<uint64_t>(recipe.train.seed)};
+  DataContext context{std::stoll(words.at(1)), recipe.checkpoint.pretrained_checkpoint,
+                      static_cast<uint64_t>(recipe.train.seed)};
+  if (const auto given = environment("IMAGES")) {
+    const Json images = parse_json_object(*given, "IMAGES");
+    context.images = {images.at("token"), images.at("patch_width"), images.at("merge"), context.tokenizer_folder,
+                      images.value("refusal", "")};
+  }
   const Data data = open_data(recipe.dataset, context);
   if (words[0] == "show") return show_sample(data.training->at(0), recipe.dataset, context);
   const double epochs = std::stod(words.at(2));

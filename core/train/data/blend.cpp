@@ -23,6 +23,7 @@ class Pair final : public Samples {
   int64_t per_epoch() const override { return first_->per_epoch() + second_->per_epoch(); }
   int64_t most_tokens() const override { return std::max(first_->most_tokens(), second_->most_tokens()); }
   int64_t most_documents() const override { return std::max(first_->most_documents(), second_->most_documents()); }
+  ImageLoad most_images() const override { return first_->most_images().or_more(second_->most_images()); }
 
   Sample at(int64_t position) override {
     const int64_t taken = from_first(position);

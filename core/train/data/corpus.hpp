@@ -5,6 +5,7 @@
 
 #include "core/io/file_set.hpp"
 #include "core/train/data/dataset.hpp"
+#include "core/train/data/image_cache.hpp"
 #include "core/train/data/tokenizer_process.hpp"
 
 namespace mbridge::train {
@@ -16,6 +17,8 @@ class Corpus {
     int64_t length;
     int64_t first_target;  // the first token after the row's first that carries loss; at least `length` if none does
     bool is_plain_text;    // every token carries loss, and the row may be split
+    ImageLoad images;
+    int64_t images_end = 0;  // the row cannot be cut before this token
   };
 
   virtual ~Corpus() = default;
@@ -26,6 +29,9 @@ class Corpus {
   // Fills `ids` from token `start` on, and `targets` with what is to be predicted in each one's place, or kNoLabel.
   virtual void read(int64_t index, int64_t start, std::span<int32_t> ids, std::span<int32_t> targets) const = 0;
 
+  // Adds all of the row's.
+  virtual void read_images(int64_t /*index*/, Sample& /*sample*/) const {}
+
   virtual std::string identity() const = 0;
   virtual std::string_view json(int64_t /*index*/) const { return {}; }  // only of prompts
 };
@@ -35,6 +41,7 @@ struct Opening {
   DataContext context;
   TokenizerFiles tokenizer;
   std::shared_ptr<FileSet> files = std::make_shared<FileSet>();
+  std::shared_ptr<ImageCache> image_cache;  // if the model takes images
 
   // Made when a file first needs them.
   std::string tokenizer_fingerprint;
@@ -52,5 +59,8 @@ std::shared_ptr<const Corpus> open_prompt_corpus(const Path& file, Opening& open
 std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const Opening& opening);
 
 [[noreturn]] void fail_outside_vocabulary(const std::string& place, int64_t id, int64_t vocabulary);
+
+// The fault of a row that holds an image's placeholder without the image.
+std::string stray_placeholder(int32_t token);
 
 }  // namespace mbridge::train

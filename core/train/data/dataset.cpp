@@ -104,6 +104,11 @@ void fail_outside_vocabulary(const std::string& place, int64_t id, int64_t vocab
        vocabulary);
 }
 
+std::string stray_placeholder(int32_t token) {
+  return fmt::format("it holds token {}, the model's placeholder for images, where there is no image. Remove that.",
+                     token);
+}
+
 Path tokenizer_folder(const Recipe::Dataset& dataset, const DataContext& context) {
   if (dataset.tokenizer.empty()) return context.tokenizer_folder;
   Path folder = dataset.tokenizer;
@@ -124,6 +129,10 @@ Data open_data(const Recipe::Dataset& dataset, const DataContext& given) {
   DataContext context = given;
   if (context.threads <= 0) context.threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
   Opening opening{context, {tokenizer_folder(dataset, context), dataset.chat_template}};
+  if (context.images)
+    opening.image_cache = std::make_shared<ImageCache>(dataset, *context.images, opening.tokenizer);
+  else if (dataset.min_pixels || dataset.max_pixels)
+    fail("dataset.{}_pixels is given, and the model takes only text", dataset.min_pixels ? "min" : "max");
 
   std::vector<OpenPart> training = open_parts(dataset.path, opening);
   std::vector<OpenPart> validation = open_parts(dataset.validation_path, opening);

@@ -129,7 +129,12 @@ std::optional<TokenRow> read_id_row(std::string_view json) {
   if (json.find('\0') != std::string_view::npos) fail("the row holds a zero byte. Is the file damaged?");
   const Json row = parse_json_object(json, "the row");
   const auto has = [&](const char* key) { return !member(row, key).is_null(); };
-  if (has("input_ids")) return tokens_of(columns_of(row));
+  if (has("input_ids")) {
+    for (const char* key : {"images", "image", "pixel_values", "videos", "audios"}) {
+      if (truthy(member(row, key))) fail("the row has {}, which cannot go with input_ids", key);
+    }
+    return tokens_of(columns_of(row));
+  }
   if (std::ranges::none_of(kTextKeys, has)) {
     fail("a row should be an object with text, messages, input_ids, conversations, instruction or prompt, but is {}",
          show(row));

@@ -21,10 +21,14 @@ class MegatronCorpus final : public Corpus {
       : index_(std::move(index)), tokens_(prefix + ".bin", opening.files) {
     const DataContext& context = opening.context;
     read_index(prefix);
-    const Scan scan =
-        scan_file(prefix + ".bin", context.threads, std::to_string(index_.text()[kMagic.size()]), highest);
+    const int32_t placeholder = context.images ? context.images->token : -1;
+    const std::string purpose =
+        std::to_string(index_.text()[kMagic.size()]) + (context.images ? fmt::format(" {}", placeholder) : "");
+    const Scan scan = scan_file(prefix + ".bin", context.threads, purpose, [&](std::string_view block) {
+      return context.images && holds(block, placeholder) ? std::numeric_limits<int64_t>::max() : highest(block);
+    });
     identity_ = scan.fingerprint + scan_file(prefix + ".idx", context.threads).fingerprint;
-    if (scan.highest >= context.vocabulary) fail_at_first_stray(prefix, context.vocabulary);
+    if (scan.highest >= context.vocabulary) fail_at_first_stray(prefix, context.vocabulary, placeholder);
   }
 
   int64_t size() const override { return documents_; }
@@ -46,6 +50,13 @@ class MegatronCorpus final : public Corpus {
       most = std::max(most, load<Token>(block.data(), i));
     }
     return least < Token() ? std::numeric_limits<int64_t>::max() : most;
+  }
+
+  static bool holds(std::string_view block, int32_t id) {
+    size_t found = 0;
+    for (size_t i = 0; i < block.size() / sizeof(Token); ++i)
+      found += std::cmp_equal(load<Token>(block.data(), i), id) ? 1 : 0;
+    return found > 0;
   }
 
   int64_t start_of(int64_t document) const {
@@ -84,11 +95,12 @@ class MegatronCorpus final : public Corpus {
     index_.release();
   }
 
-  void fail_at_first_stray(const std::string& prefix, int64_t vocabulary) const {
+  void fail_at_first_stray(const std::string& prefix, int64_t vocabulary, int32_t placeholder) const {
     for (int64_t document = 0; document < documents_; ++document) {
       for (const int64_t id : tokens_.read(start_of(document), row(document).length)) {
         if (id < 0 || id >= vocabulary)
           fail_outside_vocabulary(fmt::format("{}.bin, document {}", prefix, document), id, vocabulary);
+        if (id == placeholder) fail("{}.bin, document {}: {}", prefix, document, stray_placeholder(placeholder));
       }
     }
   }

@@ -40,11 +40,13 @@ RowReader::RowReader(const Path& path) : name_(path.string()), file_(path), rest
   close_array_if_at_end();
 }
 
-std::vector<RawRow> RowReader::next(size_t bytes) {
+std::vector<RawRow> RowReader::next(size_t bytes, size_t most_rows) {
   file_.release();
   std::vector<RawRow> rows;
-  for (const uint64_t end = position() + bytes; position() < end && (in_array_ || !rest_.empty());)
+  for (const uint64_t end = position() + bytes; position() < end && (in_array_ || !rest_.empty());) {
     rows.push_back(in_array_ ? next_element() : next_line());
+    if (rows.size() == most_rows) break;
+  }
   return rows;
 }
 

@@ -17,9 +17,10 @@ class RowReader {
   explicit RowReader(const Path& path);
 
   // About `bytes` of rows, and none at the end.
-  std::vector<RawRow> next(size_t bytes);
+  std::vector<RawRow> next(size_t bytes, size_t most_rows = SIZE_MAX);
 
   uint64_t position() const { return size() - rest_.size(); }
+  uint64_t offset_of(const RawRow& row) const { return row.json.data() - file_.text().data(); }
   uint64_t size() const { return file_.text().size(); }
 
  private:

@@ -24,6 +24,7 @@ struct Piece {
   int64_t start;
   int32_t length;
   bool continues;  // the row's next token is the label of the piece's last
+  ImageLoad images;
 };
 
 struct Tally {
@@ -33,15 +34,19 @@ struct Tally {
   int64_t dropped = 0;
   int64_t without_loss = 0;
   int64_t loss_cut_off = 0;
+  int64_t images_cut_off = 0;
+  int64_t images = 0;
   int64_t most_tokens = 0;
   int64_t most_documents = 0;
+  ImageLoad most_images;
 
   void add(const Tally& other) {
     for (const auto count : {&Tally::tokens, &Tally::split, &Tally::truncated, &Tally::dropped, &Tally::without_loss,
-                             &Tally::loss_cut_off})
+                             &Tally::loss_cut_off, &Tally::images_cut_off, &Tally::images})
       this->*count += other.*count;
     most_tokens = std::max(most_tokens, other.most_tokens);
     most_documents = std::max(most_documents, other.most_documents);
+    most_images = most_images.or_more(other.most_images);
   }
 };
 
@@ -69,6 +74,7 @@ void append(const Piece& piece, Sample& sample) {
   sample.ids.insert(sample.ids.end(), ids.begin(), ids.begin() + piece.length);
   sample.labels.insert(sample.labels.end(), targets.begin() + 1, targets.end());
   sample.lengths.push_back(piece.length);
+  piece.corpus->read_images(piece.row, sample);
   sample.row = piece.corpus->json(piece.row);
 }
 
@@ -100,6 +106,7 @@ class RowSamples final : public Samples {
   int64_t per_epoch() const override { return per_epoch_; }
   int64_t most_tokens() const override { return tally_.most_tokens; }
   int64_t most_documents() const override { return tally_.most_documents; }
+  ImageLoad most_images() const override { return tally_.most_images; }
 
   Sample at(int64_t position) override {
     if (position / per_epoch_ != epoch_) begin_epoch(position / per_epoch_);
@@ -129,10 +136,13 @@ class RowSamples final : public Samples {
     warn(tally_.truncated, too_long + ", and are truncated");
     warn(tally_.dropped, too_long + ", and are dropped");
     warn(tally_.loss_cut_off, too_long + " and carry no loss within it, and are left out");
+    warn(tally_.images_cut_off,
+         too_long + " before their images end, and are left out. A lower dataset.max_pixels makes images shorter.");
     warn(tally_.without_loss, "carry no loss, and are left out");
     if (per_epoch_ == 0) fail("{} has no row to learn from", name);
-    log::info("{}: rows {}{}, samples {}, tokens {}; samples are {:.1f}% full", name, row_count(),
+    log::info("{}: rows {}{}, samples {}, tokens {}{}; samples are {:.1f}% full", name, row_count(),
               tally_.split > 0 ? fmt::format(" ({} split)", tally_.split) : "", per_epoch_, tally_.tokens,
+              tally_.images > 0 ? fmt::format(", images {}", tally_.images) : "",
               100.0 * tally_.tokens / per_epoch_ / capacity_);
   }
 
@@ -173,11 +183,13 @@ class RowSamples final : public Samples {
         pieces.push_back({corpus.get(), index, start, from(start), start + capacity_ < row.length});
     } else if (too_long && drops_) {
       ++tally.dropped;
+    } else if (row.images_end > capacity_) {
+      ++tally.images_cut_off;
     } else if (row.first_target >= capacity_) {
       ++tally.loss_cut_off;
     } else {
       tally.truncated += too_long ? 1 : 0;
-      pieces.push_back({corpus.get(), index, 0, from(0), false});
+      pieces.push_back({corpus.get(), index, 0, from(0), false, row.images});
     }
   }
 
@@ -217,8 +229,16 @@ class RowSamples final : public Samples {
 
     for (int64_t i = 0; i < block.samples(); ++i) {
       int64_t tokens = 0;
-      for (const Piece& piece : block.sample(i)) tokens += piece.length;
-      block.tally.add({.tokens = tokens, .most_tokens = tokens, .most_documents = std::ssize(block.sample(i))});
+      ImageLoad load;
+      for (const Piece& piece : block.sample(i)) {
+        tokens += piece.length;
+        load.add(piece.images);
+      }
+      block.tally.add({.tokens = tokens,
+                       .images = load.images,
+                       .most_tokens = tokens,
+                       .most_documents = std::ssize(block.sample(i)),
+                       .most_images = load});
     }
     return block;
   }

@@ -32,6 +32,18 @@ std::string show_document(std::span<const int32_t> ids, std::span<const int32_t>
   return printable(marked.append(whole, copied));
 }
 
+// A run of placeholders is shown as one, with its length.
+std::string with_runs_counted(std::string_view text, const std::string& placeholder) {
+  std::string shown;
+  for (size_t start = 0; (start = text.find(placeholder)) != std::string_view::npos;) {
+    shown += text.substr(0, start);
+    int64_t count = 0;
+    for (text.remove_prefix(start); text.starts_with(placeholder); ++count) text.remove_prefix(placeholder.size());
+    shown += fmt::format("{}×{}", placeholder, count);
+  }
+  return shown.append(text);
+}
+
 }  // namespace
 
 std::string show_sample(const Sample& sample, const Recipe::Dataset& dataset, const DataContext& context) {
@@ -45,6 +57,13 @@ std::string show_sample(const Sample& sample, const Recipe::Dataset& dataset, co
     text +=
         fmt::format("--- document {} of {}: {} tokens, {} with ⟦loss⟧\n{}\n", i + 1, sample.lengths.size(), ids.size(),
                     labels.size() - std::ranges::count(labels, kNoLabel), show_document(ids, labels, tokenizer));
+  }
+  if (!context.images || !tokenizer || sample.image_names.empty()) return text;
+  if (const std::string placeholder = tokenizer->decode({&context.images->token, 1}, false); !placeholder.empty())
+    text = with_runs_counted(text, placeholder);
+  for (size_t i = 0; i < sample.image_names.size(); ++i) {
+    text += fmt::format("--- image {} of {}: {} rows of {} patches, from {}\n", i + 1, sample.image_names.size(),
+                        sample.grids[3 * i + 1], sample.grids[3 * i + 2], printable(sample.image_names[i]));
   }
   return text;
 }

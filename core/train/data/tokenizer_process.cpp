@@ -17,8 +17,8 @@ namespace mbridge::train {
 namespace {
 
 constexpr const char* kSetUp =
-    "Run `make tokenizer` in mbridge's source folder, or set MBRIDGE_PYTHON to a Python that has transformers and "
-    "jinja2.";
+    "Run `make tokenizer` in mbridge's source folder, or set MBRIDGE_PYTHON to a Python that has transformers, "
+    "jinja2 and, for images, pillow.";
 
 // In a process group of its own, so that Ctrl-C reaches only us, and its workers can be ended with it.
 pid_t spawn(std::vector<std::string> words, int channel) {

@@ -10,7 +10,7 @@ import numpy
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from assistant_spans import AssistantSpans
-from rows import Chat, Message, Row, Text, read_prompt, read_row
+from rows import Chat, Message, Text
 from traced_template import Span
 
 # As in token_file.hpp.
@@ -33,6 +33,8 @@ class Encoder:
         self.tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         if chat_template:
             self.tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
+        elif (processors := folder / "chat_template.json").exists():  # only a processor reads this, and prefers it
+            self.tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]
         self.start_text: str | None = self.tokenizer.bos_token
         self.end_of_text: int | None = self.tokenizer.eos_token_id
         self.warnings: set[str] = set()
@@ -84,9 +86,8 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise ValueError("a chat needs a template, and the tokenizer has none. Give one as dataset.chat_template.")
 
-    def encode_as_prompt(self, row: Row) -> bytes:
+    def encode_as_prompt(self, prompt: str | Chat) -> bytes:
         """One more token stands for the answer."""
-        prompt = read_prompt(row)
         ids = (
             self.encode(prompt) if isinstance(prompt, str) else self.encode_prompt(prompt.messages, **prompt.variables)
         )
@@ -94,13 +95,14 @@ class Encoder:
             raise ValueError("the prompt has no tokens")
         return as_words(MASKED, [*ids, 0], [(len(ids), len(ids) + 1)])
 
-    def encode_row(self, row: Row, as_prompt: bool) -> bytes:
-        if as_prompt:
-            return self.encode_as_prompt(row)
-        content = read_row(row)
-        if isinstance(content, Chat):
-            return self.encode_chat(content)
-        return self.encode_text(content)
+    def encode_row(self, content: Text | Chat) -> bytes:
+        return self.encode_chat(content) if isinstance(content, Chat) else self.encode_text(content)
+
+    def refuse_placeholder(self, chat: Chat, token: int) -> None:
+        """Counting placeholders would miss one that stands in for an image which the template leaves out."""
+        text = self.tokenizer.convert_ids_to_tokens(token)
+        if text and text in json.dumps([chat.messages, chat.variables], ensure_ascii=False):
+            raise ValueError(f"its text holds {text}, the model's placeholder for images. Remove that.")
 
     def encode_text(self, row: Text) -> bytes:
         if not row.text:

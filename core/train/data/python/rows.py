@@ -25,16 +25,16 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, tools among them
 
 
-def text_only(row: Row) -> Row:
-    for key in ("images", "image", "videos", "audios"):
+def without_recordings(row: Row) -> Row:
+    for key in ("videos", "audios"):
         if row.get(key):
-            raise ValueError(f"the row has {key}, and only text can be trained on")
+            raise ValueError(f"the row has {key}, and only text and images can be trained on")
     return without_nulls(row)
 
 
 def read_prompt(row: Row) -> str | Chat:
     """What the model is to continue. A last answer that the row has is left out."""
-    row = text_only(row)
+    row = without_recordings(row)
     if "prompt" in row:
         content = chat(row, row["prompt"]) if isinstance(row["prompt"], list) else Text(typed(row, "prompt", str))
     else:
@@ -51,7 +51,7 @@ def read_prompt(row: Row) -> str | Chat:
 
 
 def read_row(row: Row) -> Text | Chat:
-    row = text_only(row)
+    row = without_recordings(row)
     for key in ("messages", "conversations"):
         if key in row:
             return chat(row, typed(row, key, list))
@@ -146,14 +146,22 @@ def read_message(turn: Any) -> Message:
         function_of(call)
 
     if isinstance(message.get("content"), list):
+        if any(map(is_image, message["content"])):
+            return message  # image_rows.py takes it from here
         message["content"] = "".join(map(text_of_part, message["content"]))
     message["content"] = typed(message, "content", str, "" if "tool_calls" in message else None)
     return message
 
 
+def is_image(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") in ("image", "image_url") or (not part.get("type") and bool(part.get("image")))
+
+
 def text_of_part(part: Any) -> str:
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-        raise ValueError(f"only text can be trained on, but its content holds {json.dumps(part):.80}")
+        raise ValueError(f"only text and images can be trained on, but its content holds {json.dumps(part):.80}")
     return str(part["text"])
 
 

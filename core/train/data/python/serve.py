@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from channel import Head, explain, serve
+from image_rows import place_images
+from rows import Chat, Row, read_prompt, read_row
 
 if TYPE_CHECKING:
     from encoder import Encoder
 
 TASK_BYTES = 1 << 16
+BYTES_LIKE_AN_IMAGE = 1 << 14  # of text, in the time that they take
 
 
 @cache
@@ -34,18 +37,43 @@ def pool(workers: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
 
 
-def encode_task(as_prompts: bool, task: tuple[int, list[bytes]]) -> tuple[Head, bytes]:
+def process_image(source: str, images: Head) -> tuple[Head, bytes]:
+    import pixels
+
+    return pixels.process(source, images["folder"], pixels.Settings(**images["settings"]), encoder().warnings)
+
+
+def encode_row(row: Row, request: Head) -> tuple[bytes, list[Head]]:
+    """Its words, with one placeholder for each image, and a note of each image."""
+    images, refusal = request["images"], request["no_images"]
+    if request["prompts"]:
+        prompt = read_prompt(row)
+        place_images(row, prompt, bool(images), refusal)
+        return encoder().encode_as_prompt(prompt), []
+    content = read_row(row)
+    sources = place_images(row, content, bool(images), refusal)
+    if not sources or not isinstance(content, Chat) or not content.trained:
+        return encoder().encode_row(content), []
+    encoder().refuse_placeholder(content, images["token"])
+    return encoder().encode_row(content), [process_image(source, images)[0] for source in sources]
+
+
+def encode_task(request: Head, task: tuple[int, list[bytes]]) -> tuple[Head, bytes]:
     first, rows = task
-    encoded = []
+    encoded, images = [], []
     for number, row in enumerate(rows, first):
         try:
-            encoded.append(encoder().encode_row(json.loads(row), as_prompts))
+            words, notes = encode_row(json.loads(row), request)
+        except ModuleNotFoundError:
+            raise
         except Exception as error:  # a template may raise anything
             return {"bad_row": number, "fault": explain(error)}, b""
-    return {"warnings": list(encoder().warnings)}, b"".join(encoded)
+        encoded.append(words)
+        images += [note | {"row": number} for note in notes]
+    return {"warnings": list(encoder().warnings), "images": images}, b"".join(encoded)
 
 
-def encode_rows(payload: bytes, workers: int, as_prompts: bool) -> tuple[Head, bytes]:
+def encode_rows(request: Head, payload: bytes) -> tuple[Head, bytes]:
     """Each row of the payload is JSON, and ends with a zero byte."""
     tasks: list[tuple[int, list[bytes]]] = []
     size = TASK_BYTES
@@ -54,22 +82,38 @@ def encode_rows(payload: bytes, workers: int, as_prompts: bool) -> tuple[Head, b
             tasks.append((number, []))
             size = 0
         tasks[-1][1].append(row)
-        size += len(row)
-    encoded, warnings = [], set()
-    encode = partial(encode_task, as_prompts)
-    for head, words in pool(workers).map(encode, tasks) if len(tasks) > 1 else map(encode, tasks):
+        size += len(row) + (BYTES_LIKE_AN_IMAGE if request["images"] else 0)
+    encoded, images, warnings = [], [], set()
+    encode = partial(encode_task, request)
+    for head, words in pool(request["workers"]).map(encode, tasks) if len(tasks) > 1 else map(encode, tasks):
         if "bad_row" in head:
             return head, b""
         encoded.append(words)
+        images += head["images"]
         warnings.update(head["warnings"])
-    return {"warnings": sorted(warnings)}, b"".join(encoded)
+    return {"warnings": sorted(warnings), "images": images}, b"".join(encoded)
+
+
+def remake_image(request: Head, payload: bytes) -> tuple[Head, bytes]:
+    """The entry of one of a row's images, which the cache has lost."""
+    try:
+        row = json.loads(payload)
+        source = place_images(row, read_row(row), True, "")[request["number"]]
+    except Exception:
+        return {"fault": "the file has changed since it was first read"}, b""
+    try:
+        return process_image(source, request["images"])
+    except ValueError as error:
+        return {"fault": str(error)}, b""
 
 
 def answer(request: Head, payload: bytes) -> tuple[Head, bytes]:
     loaded = encoder()  # before any fork, so that the workers share it
     match request["do"]:
         case "rows":
-            return encode_rows(payload, request["workers"], request["prompts"])
+            return encode_rows(request, payload)
+        case "image":
+            return remake_image(request, payload)
         case "encode":
             return {"ids": loaded.encode(payload.decode())}, b""
         case "encode_chat":
