@@ -67,6 +67,12 @@ int64_t run_holding(const std::vector<int64_t>& starts, int64_t position) {
   return std::ranges::upper_bound(starts, position) - starts.begin() - 1;
 }
 
+ImageLoad images_of(std::span<const Piece> pieces) {
+  ImageLoad load;
+  for (const Piece& piece : pieces) load.add(piece.images);
+  return load;
+}
+
 void append(const Piece& piece, Sample& sample) {
   std::vector<int32_t> ids(piece.length + (piece.continues ? 1 : 0));
   std::vector<int32_t> targets(piece.length + 1, kNoLabel);
@@ -83,6 +89,7 @@ class RowSamples final : public Samples {
   RowSamples(std::vector<Selection> rows, const Recipe::Dataset& dataset, const DataContext& context)
       : selections_(std::move(rows)),
         capacity_(static_cast<int32_t>(dataset.seq_length)),
+        patch_width_(context.images ? context.images->patch_width : 0),
         packing_(dataset.packing),
         drops_(dataset.too_long == "drop"),
         seed_(dataset.shuffle ? std::optional(context.seed) : std::nullopt) {
@@ -113,9 +120,10 @@ class RowSamples final : public Samples {
     const int64_t turn = run_holding(turn_starts_, position % per_epoch_);
     if (block_.number != block_at(turn)) block_ = plan(block_at(turn));
     const int64_t index = position % per_epoch_ - turn_starts_[turn];
+    const std::span pieces = block_.sample(permuted(index, block_.samples(), epoch_seed(turn + 1)));
     Sample sample;
-    for (const Piece& piece : block_.sample(permuted(index, block_.samples(), epoch_seed(turn + 1))))
-      append(piece, sample);
+    sample.patches.reserve(images_of(pieces).patches * patch_width_);
+    for (const Piece& piece : pieces) append(piece, sample);
     return sample;
   }
 
@@ -229,11 +237,8 @@ class RowSamples final : public Samples {
 
     for (int64_t i = 0; i < block.samples(); ++i) {
       int64_t tokens = 0;
-      ImageLoad load;
-      for (const Piece& piece : block.sample(i)) {
-        tokens += piece.length;
-        load.add(piece.images);
-      }
+      for (const Piece& piece : block.sample(i)) tokens += piece.length;
+      const ImageLoad load = images_of(block.sample(i));
       block.tally.add({.tokens = tokens,
                        .images = load.images,
                        .most_tokens = tokens,
@@ -245,6 +250,7 @@ class RowSamples final : public Samples {
 
   std::vector<Selection> selections_;
   int32_t capacity_;
+  int64_t patch_width_;
   bool packing_;
   bool drops_;
   std::optional<uint64_t> seed_;  // none without shuffling
