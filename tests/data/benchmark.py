@@ -7,25 +7,16 @@ The peer runs in this Python, so use one without PyTorch. It only tokenises: it 
 
 import importlib.util
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
-DRIVER = Path(os.environ.get("MBRIDGE", Path(__file__).parents[2] / "build/bin/mbridge")).parents[1] / "test-bin"
-PROSE = " ".join(" ".join(topics.values()).split())
+from timed_runs import DRIVER, prose, timed
+
 Row = dict[str, Any]
-
-
-def prose(longest: int) -> str:
-    start = random.randrange(len(PROSE) - longest)
-    return PROSE[start : start + random.randint(longest // 10, longest)]
 
 
 def chat_row() -> Row:
@@ -64,16 +55,6 @@ def peer(library: str, kind: str, file: str, folder: str) -> None:
     if encode:
         for start in range(0, len(rows), 1000):
             encode([row[kind] for row in rows[start : start + 1000]])
-
-
-def timed(command: list[object], scratch: Path) -> str:
-    """The memory is that of the largest process that the command waits for."""
-    caches = {"XDG_CACHE_HOME": str(scratch), "HF_HOME": str(scratch), "MBRIDGE_PYTHON": sys.executable}
-    start = time.perf_counter()
-    words = ["/usr/bin/time", "-f", "%M", *map(str, command)]
-    environment = os.environ | caches | {"HF_HUB_OFFLINE": "1"}
-    result = subprocess.run(words, env=environment, capture_output=True, text=True, check=True)
-    return f"{time.perf_counter() - start:.2f} s, {int(result.stderr.split()[-1]) // 1024} MiB"
 
 
 def main(folder: str) -> None:

@@ -7,17 +7,17 @@ Use a Python without PyTorch. The peer only loads and processes the images, as a
 
 import json
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy
 from PIL import Image
+from timed_runs import DRIVER, prose, timed
 from transformers import AutoTokenizer
 from transformers.image_utils import load_image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-
-from benchmark import DRIVER, prose, timed
 
 ROWS = 1000
 SIZES = [(640, 480), (480, 640), (500, 375), (1024, 768)]
@@ -34,6 +34,7 @@ def write_model(tokenizer_folder: str, folder: Path) -> int:
 
 
 def write_rows(folder: Path) -> None:
+    random.seed(0)
     draws = numpy.random.default_rng(0)
     with (folder / "rows.jsonl").open("w") as lines:
         for number in range(ROWS):

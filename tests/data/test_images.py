@@ -140,6 +140,7 @@ def test_every_form_of_row_gives_the_processors_tokens_and_patches(user):
     for messages, images in [(chat("None", "In SVG, <image>"), []), (chat([PICTURE, text("<image>")], "A"), [first])]:
         rows.append({"messages": messages, "images": list(map(str, images))})
         wanted.append(packed(expected(user, messages, images)))
+    user.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0"}  # paths are UTF-8 in any locale
     assert user.samples(user.write(rows, "data/rows.jsonl")) == wanted
     assert len(cached_images(user)) == 2
 

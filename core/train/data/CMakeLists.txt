@@ -13,7 +13,7 @@ mbridge_library(data
 
 set(script_dir lib/mbridge/tokenizer)
 foreach(script assistant_spans.py channel.py encoder.py image_rows.py pixels.py rewards.py rows.py serve.py
-               tagged_chats.py traced_template.py)
+               serve_images.py tagged_chats.py traced_template.py)
   configure_file(python/${script} ${PROJECT_BINARY_DIR}/${script_dir}/${script} COPYONLY)
   install(FILES python/${script} DESTINATION ${script_dir})
 endforeach()

@@ -130,7 +130,7 @@ Data open_data(const Recipe::Dataset& dataset, const DataContext& given) {
   if (context.threads <= 0) context.threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
   Opening opening{context, {tokenizer_folder(dataset, context), dataset.chat_template}};
   if (context.images)
-    opening.image_cache = std::make_shared<ImageCache>(dataset, *context.images, opening.tokenizer);
+    opening.image_cache = std::make_shared<ImageCache>(dataset, *context.images);
   else if (dataset.min_pixels || dataset.max_pixels)
     fail("dataset.{}_pixels is given, and the model takes only text", dataset.min_pixels ? "min" : "max");
 

@@ -19,16 +19,26 @@ struct EntryHead {
   std::array<std::array<float, 256>, kColours> values;
 };
 
+// They are read once, as a resumed run may go on to remove the checkpoint in which they lie.
+std::string processor_files(const Path& folder) {
+  Json files = Json::object();
+  for (const char* name : {"preprocessor_config.json", "processor_config.json"}) {
+    if (!folder.empty() && exists(folder / name)) files[name] = read_text(folder / name);
+  }
+  return files.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 }  // namespace
 
-ImageCache::ImageCache(const Recipe::Dataset& dataset, const ImageIntake& intake, TokenizerFiles tokenizer)
-    : intake_(intake), folder_(absolute(cache_folder() / "images")), tokenizer_(std::move(tokenizer)) {
+ImageCache::ImageCache(const Recipe::Dataset& dataset, const ImageIntake& intake)
+    : intake_(intake), folder_(absolute(cache_folder() / "images")) {
   const auto or_null = [](std::optional<int64_t> value) { return value ? Json(*value) : Json(); };
-  settings_ = {{"min_pixels", or_null(dataset.min_pixels)},
+  settings_ = {{"files", processor_files(intake.processor_folder)},
+               {"min_pixels", or_null(dataset.min_pixels)},
                {"max_pixels", or_null(dataset.max_pixels)},
                {"patch_width", intake.patch_width},
                {"merge", intake.merge}};
-  salt_ = fingerprint(settings_.dump() + fingerprint_of_processor(intake.processor_folder));
+  salt_ = fingerprint(settings_.dump() + read_text(tokenizer_scripts() / "pixels.py"));
   settings_.update({{"processor", intake.processor_folder.string()},
                     {"salt", salt_},
                     {"cache", folder_.string()},
@@ -56,11 +66,9 @@ bool ImageCache::remake(const CachedImage& image, const Path& folder, std::strin
   if (!process_) {
     log::warning("{} lacks some images, so steps will wait for them. Is dataset.image_cache_gigabytes large enough?",
                  folder_.string());
-    process_.emplace(tokenizer_);
+    process_.emplace("the image processor", "serve_images.py", std::vector<std::string>());
   }
-  const auto [answer, entry] = process_->ask({{"do", "image"}, {"images", request(folder)}, {"number", number}}, row);
-  if (answer.contains("fault")) fail("{}", answer["fault"].get<std::string>());
-  return expand(image, entry, patches);
+  return expand(image, process_->ask({{"images", request(folder)}, {"number", number}}, row).payload, patches);
 }
 
 bool ImageCache::expand(const CachedImage& image, std::string_view entry, std::vector<float>& patches) const {

@@ -19,7 +19,7 @@ struct CachedImage {
 // The processed images of all runs, which python/pixels.py writes and evicts. Several threads may use it at once.
 class ImageCache {
  public:
-  ImageCache(const Recipe::Dataset& dataset, const ImageIntake& intake, TokenizerFiles tokenizer);
+  ImageCache(const Recipe::Dataset& dataset, const ImageIntake& intake);
 
   // Of all that decides an image's patches, but for the image.
   const std::string& salt() const { return salt_; }
@@ -42,7 +42,6 @@ class ImageCache {
   std::string salt_;
   Json settings_;
 
-  TokenizerFiles tokenizer_;
   std::mutex mutex_;
   std::optional<TokenizerProcess> process_;
 };

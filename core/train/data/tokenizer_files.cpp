@@ -44,9 +44,4 @@ std::string fingerprint_of(const TokenizerFiles& files) {
                      (files.chat_template.empty() ? "" : scan_file(files.chat_template, 1).fingerprint));
 }
 
-std::string fingerprint_of_processor(const Path& folder) {
-  return fingerprint(listing(folder, [](const std::string& name) { return name.ends_with("processor_config.json"); }) +
-                     listing(tokenizer_scripts(), [](const std::string& name) { return name == "pixels.py"; }));
-}
-
 }  // namespace mbridge::train

@@ -18,7 +18,4 @@ Path tokenizer_scripts();
 // Of the content of those files and sources.
 std::string fingerprint_of(const TokenizerFiles& files);
 
-// The same for what decides the patches of an image.
-std::string fingerprint_of_processor(const Path& folder);
-
 }  // namespace mbridge::train

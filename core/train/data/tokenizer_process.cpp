@@ -58,7 +58,7 @@ TokenizerProcess::TokenizerProcess(std::string purpose, const char* script, cons
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) fail_errno("cannot start {}", purpose_);
   socket_ = Descriptor(ends[0]);
   const Descriptor theirs(ends[1]);
-  std::vector<std::string> words{python_, "-B", tokenizer_scripts() / script};
+  std::vector<std::string> words{python_, "-B", "-Xutf8", tokenizer_scripts() / script};
   words.insert(words.end(), arguments.begin(), arguments.end());
   process_ = spawn(words, theirs.get());
 }

@@ -10,6 +10,7 @@ import select
 import signal
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,14 @@ from typing import Any
 Head = dict[str, Any]
 
 LENGTH = struct.Struct("<Q")
+
+
+def keep_libraries_light() -> None:
+    """To be called before they are imported."""
+    # Processes share the cores, as templates run in Python.
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error")
+    # transformers imports PyTorch if it finds it, which takes seconds.
+    sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def explain(error: Exception) -> str:

@@ -8,9 +8,11 @@ form that image_cache.cpp reads.
 import base64
 import hashlib
 import io
+import json
 import os
 import re
 import struct
+import tempfile
 import time
 import zlib
 from contextlib import suppress
@@ -32,12 +34,13 @@ CLOCK_TICK_NS = 2 * 10**9
 
 @dataclass(frozen=True)
 class Settings:
-    processor: str  # its folder
+    processor: str  # the model's folder, for messages
+    files: str  # JSON: the text of each of the processor's files, by name
     min_pixels: int | None
     max_pixels: int | None
     patch_width: int
     merge: int
-    salt: str  # changes with any of the above, or with the processor's files
+    salt: str  # changes with any of those but the folder
     cache: str
     cache_bytes: int
 
@@ -47,12 +50,16 @@ class Processor:
         from PIL import Image
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        folder = Path(settings.processor)
-        if not any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
+        folder, files = settings.processor or "the model", json.loads(settings.files)
+        if not files:
             raise ValueError(f"images need the model's preprocessor_config.json, and {folder} has none")
-        self.processor = AutoImageProcessor.from_pretrained(
-            folder, backend="pil", local_files_only=True, trust_remote_code=False
-        )
+        with tempfile.TemporaryDirectory() as copy:
+            for name, text in files.items():
+                Path(copy, name).write_text(text)
+            try:
+                self.processor = AutoImageProcessor.from_pretrained(copy, backend="pil", trust_remote_code=False)
+            except (OSError, ValueError) as error:
+                raise ValueError(str(error).replace(copy, folder)) from None
         if "image_grid_thw" not in self.processor.model_input_names:
             raise ValueError(f"the image processor in {folder} does not cut images into a grid of patches")
         least, most = self.processor.size["shortest_edge"], self.processor.size["longest_edge"]
@@ -150,11 +157,12 @@ def read_source(source: str, folder: str) -> tuple[bytes, dict[str, Any]]:
         return file.read(), {"path": path, "stamp": [status.st_size, status.st_mtime_ns, changed]}
 
 
-def process(source: str, folder: str, settings: Settings, warnings: set[str]) -> tuple[dict[str, Any], bytes]:
+def process(source: str, request: dict[str, Any], warnings: set[str]) -> tuple[dict[str, Any], bytes]:
     """A note of the image for the index, and its entry."""
+    settings = Settings(**request["settings"])
     processor = processor_for(settings)
     try:
-        content, note = read_source(source, folder)
+        content, note = read_source(source, request["folder"])
         path = Path(settings.cache, hashlib.sha256(settings.salt.encode() + content).hexdigest()[:32])
         entry = b""
         with suppress(OSError):

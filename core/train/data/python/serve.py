@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -10,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from channel import Head, explain, serve
+from channel import Head, explain, keep_libraries_light, serve
 from image_rows import place_images
 from rows import Chat, Row, read_prompt, read_row
 
@@ -23,10 +22,7 @@ BYTES_LIKE_AN_IMAGE = 1 << 14  # of text, in the time that they take
 
 @cache
 def encoder() -> "Encoder":
-    # Processes share the cores, as templates run in Python.
-    os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error")
-    # transformers imports PyTorch if it finds it, which takes seconds.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    keep_libraries_light()
     from encoder import Encoder
 
     return Encoder(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2] else None)
@@ -37,14 +33,10 @@ def pool(workers: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
 
 
-def process_image(source: str, images: Head) -> tuple[Head, bytes]:
-    import pixels
-
-    return pixels.process(source, images["folder"], pixels.Settings(**images["settings"]), encoder().warnings)
-
-
 def encode_row(row: Row, request: Head) -> tuple[bytes, list[Head]]:
     """Its words, with one placeholder for each image, and a note of each image."""
+    import pixels
+
     images, refusal = request["images"], request["no_images"]
     if request["prompts"]:
         prompt = read_prompt(row)
@@ -55,7 +47,8 @@ def encode_row(row: Row, request: Head) -> tuple[bytes, list[Head]]:
     if not sources or not isinstance(content, Chat) or not content.trained:
         return encoder().encode_row(content), []
     encoder().refuse_placeholder(content, images["token"])
-    return encoder().encode_row(content), [process_image(source, images)[0] for source in sources]
+    words = encoder().encode_row(content)
+    return words, [pixels.process(source, images, encoder().warnings)[0] for source in sources]
 
 
 def encode_task(request: Head, task: tuple[int, list[bytes]]) -> tuple[Head, bytes]:
@@ -94,26 +87,11 @@ def encode_rows(request: Head, payload: bytes) -> tuple[Head, bytes]:
     return {"warnings": sorted(warnings), "images": images}, b"".join(encoded)
 
 
-def remake_image(request: Head, payload: bytes) -> tuple[Head, bytes]:
-    """The entry of one of a row's images, which the cache has lost."""
-    try:
-        row = json.loads(payload)
-        source = place_images(row, read_row(row), True, "")[request["number"]]
-    except Exception:
-        return {"fault": "the file has changed since it was first read"}, b""
-    try:
-        return process_image(source, request["images"])
-    except ValueError as error:
-        return {"fault": str(error)}, b""
-
-
 def answer(request: Head, payload: bytes) -> tuple[Head, bytes]:
     loaded = encoder()  # before any fork, so that the workers share it
     match request["do"]:
         case "rows":
             return encode_rows(request, payload)
-        case "image":
-            return remake_image(request, payload)
         case "encode":
             return {"ids": loaded.encode(payload.decode())}, b""
         case "encode_chat":
