@@ -39,7 +39,8 @@ class Index {
     return {reinterpret_cast<const Record*>(file_.text().data()), footer_.records};
   }
   std::span<const Record> of_row(int64_t row) const {
-    return std::ranges::equal_range(records(), row, {}, [](const Record& record) { return record.row.index; });
+    const auto row_of = [](const Record& record) { return record.row.index; };
+    return {std::ranges::lower_bound(records(), row, {}, row_of), std::ranges::upper_bound(records(), row, {}, row_of)};
   }
   std::string_view path(const Record& record) const {
     return file_.text().substr(records().size_bytes() + record.path_offset, record.path_size);
