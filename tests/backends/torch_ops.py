@@ -152,9 +152,15 @@ def rope(s: Settings, t: Tensors) -> Tensors:
     return {"y": torch.cat([kept, y], -1) if turned < s["width"] else y}
 
 
+def centre(_: Settings, t: Tensors) -> Tensors:
+    return {"y": t["x"] - t["x"].mean(-1, keepdim=True)}
+
+
 def activation(s: Settings, t: Tensors) -> Tensors:
     if s["kind"] == "relu_squared":
         return {"y": F.relu(t["x"]).square()}
+    if s["kind"].startswith("gelu"):
+        return {"y": F.gelu(t["x"], approximate="tanh" if s["kind"] == "gelu_tanh" else "none")}
     gate, up = t["x"].chunk(2, -1)
     if s["kind"] == "swiglu":
         return {"y": F.silu(gate) * up}
@@ -337,6 +343,7 @@ RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
         adamw,
         add,
         attention,
+        centre,
         convolution,
         dispatch,
         divergence,

@@ -76,6 +76,7 @@ void compute(const ops::RescaleBackward& op);
 void compute(const ops::Dropout& op);
 void compute(const ops::RmsNorm& op);
 void compute(const ops::RmsNormBackward& op);
+void compute(const ops::Centre& op);
 void compute(const ops::Rope& op);
 void compute(const ops::Activation& op);
 void compute(const ops::ActivationBackward& op);

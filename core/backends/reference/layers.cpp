@@ -1,4 +1,6 @@
 // The ops that treat each token alone.
+#include <numbers>
+
 #include "core/backends/reference/formulas.hpp"
 
 namespace mbridge::reference {
@@ -22,6 +24,14 @@ struct Slopes {
 Slopes activate(const ops::Activation& op, int64_t t, int64_t h, int64_t i) {
   const double x = at(op.x, t, h, i);
   if (op.kind == ops::Nonlinearity::relu_squared) return {x > 0 ? x * x : 0, x > 0 ? 2 * x : 0, 0};
+  if (op.kind == ops::Nonlinearity::gelu) {
+    const double below = std::erfc(-x / std::numbers::sqrt2) / 2;
+    return {x * below, below + x * std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi), 0};
+  }
+  if (op.kind == ops::Nonlinearity::gelu_tanh) {
+    const double gain = std::sqrt(2 / std::numbers::pi), bend = std::tanh(gain * (x + 0.044715 * x * x * x));
+    return {x * (1 + bend) / 2, (1 + bend + x * (1 - bend * bend) * gain * (1 + 3 * 0.044715 * x * x)) / 2, 0};
+  }
   const double up = at(op.up, t, h, i);
   if (op.kind == ops::Nonlinearity::swiglu) return {silu(x) * up, silu_slope(x) * up, silu(x)};
   if (op.kind == ops::Nonlinearity::sigmoid_gate) return {sigmoid(x) * up, sigmoid(x) * sigmoid(-x) * up, sigmoid(x)};
@@ -149,6 +159,13 @@ void compute(const ops::RmsNormBackward& op) {
       if (f.gate) at(op.dgate, t, h, i) = du * at(f.x, t, h, i) * silu_slope(at(f.gate, t, h, i));
       at(op.dx, t, h, i) = du * (f.gate ? silu(at(f.gate, t, h, i)) : 1) + (op.dsum ? at(op.dsum, t, h, i) : 0.0);
     }
+  });
+}
+
+void compute(const ops::Centre& op) {
+  for_each(op.x.slice_columns(0, 1), [&](int64_t t, int64_t h, int64_t) {
+    const double mean = sum(op.x.width, [&](int64_t i) { return at(op.x, t, h, i); }) / op.x.width;
+    for (int64_t i = 0; i < op.x.width; ++i) at(op.y, t, h, i) = at(op.x, t, h, i) - mean;
   });
 }
 

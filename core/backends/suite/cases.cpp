@@ -64,6 +64,10 @@ constexpr const char* in_both_dtypes[] = {
     "norm tokens=300 width=5 residual=1",
     "norm tokens=0 width=64",
 
+    "centre tokens=37 width=1152 pad=8",
+    "centre tokens=11 heads=3 width=27 pad=1",
+    "centre tokens=0 width=64",
+
     "rope tokens=37 heads=5 width=128 pad=8",
     "rope tokens=19 heads=3 width=192 turned=64 interleaved=1",
     "rope tokens=7 heads=2 width=26 turned=22",
@@ -74,6 +78,9 @@ constexpr const char* in_both_dtypes[] = {
     "activation kind=clamped_glu tokens=37 width=72",
     "activation kind=relu_squared tokens=37 width=72 pad=8",
     "activation kind=sigmoid_gate tokens=37 width=72 pad=8",
+    "activation kind=gelu tokens=37 width=72 pad=8",
+    "activation kind=gelu tokens=3 width=13",
+    "activation kind=gelu_tanh tokens=37 width=72 pad=8",
 
     "attention documents=70,1,0,131,33,0 heads=4 kv_heads=2 width=64 pad=8",
     "attention documents=150,20 longest=512 heads=4 kv_heads=1 width=64 window=33 sinks=1",

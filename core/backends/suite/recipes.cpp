@@ -205,6 +205,12 @@ void norm(Case& c, Trial& t) {
                                      t.accumulator("dweight", op.weight)}};
 }
 
+void centre(Case& c, Trial& t) {
+  const Extents all{c.size("tokens"), c.size("heads", 1), c.size("width")};
+  t.forward = {ops::Centre{t.input("x", all, {1, 0.5F}), t.output("y", all)}};
+  t.backward = {ops::Centre{t.input("dy", all), t.output("dx", all)}};
+}
+
 // In place, on the last `turned` columns of each head.
 void rope(Case& c, Trial& t) {
   const Extents all{c.size("tokens"), c.size("heads"), c.size("width")};
@@ -219,10 +225,10 @@ void rope(Case& c, Trial& t) {
 
 // x and up are the halves of one matrix, as one linear layer makes them.
 void activation(Case& c, Trial& t) {
-  const auto kind =
-      static_cast<ops::Nonlinearity>(c.choice("kind", {"swiglu", "clamped_glu", "relu_squared", "sigmoid_gate"}));
-  const int64_t tokens = c.size("tokens"), width = c.size("width"),
-                up = kind == ops::Nonlinearity::relu_squared ? 0 : width;
+  const auto kind = static_cast<ops::Nonlinearity>(
+      c.choice("kind", {"swiglu", "clamped_glu", "relu_squared", "sigmoid_gate", "gelu", "gelu_tanh"}));
+  const bool has_no_up = kind == ops::Nonlinearity::relu_squared || kind >= ops::Nonlinearity::gelu;
+  const int64_t tokens = c.size("tokens"), width = c.size("width"), up = has_no_up ? 0 : width;
   const Tensor x = t.input("x", {tokens, 1, width + up}, {4}), dx = t.output("dx", like(x));
   // No BF16 value equals this limit, where the slope would be a matter of convention.
   const ops::Activation op{kind, x.slice_columns(0, width), x.slice_columns(width, up),
@@ -445,6 +451,7 @@ void follow_recipe(Case& settings, Trial& trial) {
                                                                       {"adamw", adamw},
                                                                       {"add", add},
                                                                       {"attention", attention},
+                                                                      {"centre", centre},
                                                                       {"convolution", convolution},
                                                                       {"dispatch", dispatch},
                                                                       {"divergence", divergence},

@@ -161,6 +161,11 @@ struct RmsNormBackward {
   Tensor dy, dsum, dx, dgate, dweight;
 };
 
+// y = x less the mean of its head, which makes an RMS norm a layer norm. The backward pass is the same op.
+struct Centre {
+  Tensor x, y;
+};
+
 // Turns the pairs of x [T, heads, D] into y, which may be x. Row positions[t] of the fp32 table holds D / 2 cosines,
 // then D / 2 sines. To turn part of a head, pass that slice. The backward pass is the inverse.
 struct Rope {
@@ -174,7 +179,10 @@ enum class Nonlinearity {
   clamped_glu,   // a * sigmoid(1.702 a) * (b + 1), with a = min(x, limit) and b = clamp(up, -limit, limit)
   relu_squared,  // max(x, 0)^2, with no up
   sigmoid_gate,  // sigmoid(x) * up
+  gelu,          // x times the standard normal's distribution function at x, with no up
+  gelu_tanh,     // its usual approximation, x * sigmoid(gelu_gain * (x + gelu_cubic * x^3))
 };
+constexpr float gelu_gain = 1.5957691216F, gelu_cubic = 0.044715F;
 struct Activation {
   Nonlinearity kind = Nonlinearity::swiglu;
   Tensor x, up, y;
@@ -342,7 +350,7 @@ struct PluginOp {
 using Op =
     std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Rescale, RescaleBackward,
                  Dropout, Quantize, UpdateScales, QuantizedProduct, Microscale, MicroscaledProduct, RmsNorm,
-                 RmsNormBackward, Rope, Activation, ActivationBackward, Attention, AttentionBackward, Route,
+                 RmsNormBackward, Centre, Rope, Activation, ActivationBackward, Attention, AttentionBackward, Route,
                  RouteBackward, PlanDispatch, Dispatch, Combine, CombineBackward, CausalConvolution,
                  CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy, LinearCrossEntropy, Divergence,
                  DivergenceBackward, SumSquares, SplitMaster, JoinMaster, AdamW, PluginOp>;

@@ -10,9 +10,24 @@ struct Factors {
   Floats gate, gate_slope, linear, linear_slope;
 };
 
+// The normal's tail is from formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+MBRIDGE_INLINE Factors gelu(Floats x) {
+  const Floats density = 0.3989422804F * exp(-0.5F * x * x), t = 1 / (1 + 0.2316419F * max(x, -x));
+  const Floats series = 0.31938153F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
+  const Floats tail = density * t * series, below = x < 0 ? tail : 1 - tail;
+  return {x * below, below + x * density, all(1), all(0)};
+}
+
+MBRIDGE_INLINE Factors gelu_tanh(Floats x) {
+  const Floats cubic = ops::gelu_cubic * x * x, s = sigmoid(ops::gelu_gain * x * (1 + cubic));
+  return {x * s, s + x * s * (1 - s) * ops::gelu_gain * (1 + 3 * cubic), all(1), all(0)};
+}
+
 MBRIDGE_INLINE Factors factors_of(ops::Nonlinearity kind, float limit, Floats x, Floats up) {
   if (kind == ops::Nonlinearity::swiglu) return {silu(x), silu_slope(x), up, all(1)};
   if (kind == ops::Nonlinearity::sigmoid_gate) return {sigmoid(x), sigmoid(x) * sigmoid(-x), up, all(1)};
+  if (kind == ops::Nonlinearity::gelu) return gelu(x);
+  if (kind == ops::Nonlinearity::gelu_tanh) return gelu_tanh(x);
   if (kind == ops::Nonlinearity::relu_squared) {
     const Floats positive = max(all(0), x);
     return {positive * positive, 2 * positive, all(1), all(0)};

@@ -58,6 +58,16 @@ void compute(Context& context, const ops::RmsNorm& op) {
   });
 }
 
+template <>
+void compute(Context& context, const ops::Centre& op) {
+  for_each_row(context, op.x, [&](int64_t t, int64_t h) {
+    const Row x(op.x, t, h);
+    Floats total{};
+    for (int64_t i = 0; i < x.width(); i += lanes) total += x[i];
+    Row(op.y, t, h).fill([=, mean = sum_of(total) / static_cast<float>(x.width())](int64_t i) { return x[i] - mean; });
+  });
+}
+
 // Each block of tokens has its own sum for the weight's gradient.
 template <>
 void compute(Context& context, const ops::RmsNormBackward& op) {

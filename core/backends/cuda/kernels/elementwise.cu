@@ -80,6 +80,14 @@ MBRIDGE_DEVICE Factors factors_of(const ops::Activation& op, float x, float up) 
   if (op.kind == ops::Nonlinearity::swiglu) return {silu(x), silu_slope(x), up, 1};
   if (op.kind == ops::Nonlinearity::relu_squared) return {x < 0 ? 0 : x * x, x < 0 ? 0 : 2 * x, 1, 0};
   if (op.kind == ops::Nonlinearity::sigmoid_gate) return {sigmoid(x), sigmoid(x) * sigmoid(-x), up, 1};
+  if (op.kind == ops::Nonlinearity::gelu) {
+    const float below = 0.5F * erfcf(-0.7071067812F * x);
+    return {x * below, below + 0.3989422804F * x * fast_exp(-0.5F * x * x), 1, 0};
+  }
+  if (op.kind == ops::Nonlinearity::gelu_tanh) {
+    const float cubic = ops::gelu_cubic * x * x, s = sigmoid(ops::gelu_gain * x * (1 + cubic));
+    return {x * s, s + x * s * (1 - s) * ops::gelu_gain * (1 + 3 * cubic), 1, 0};
+  }
   // Comparisons, as fminf would hide a NaN.
   const float a = x > op.limit ? op.limit : x, b = fabsf(up) > op.limit ? copysignf(op.limit, up) : up;
   return {a * sigmoid(1.702F * a), x > op.limit ? 0 : silu_slope(1.702F * a), b + 1, b == up ? 1.0F : 0.0F};

@@ -168,6 +168,27 @@ struct NormBackwardKernel {
   }
 };
 
+// A warp takes one head of one token. Its second reading comes from the cache.
+template <class Access>
+struct CentreKernel {
+  static constexpr int max_threads = 256;
+  ops::Centre op;
+
+  MBRIDGE_DEVICE void operator()() const {
+    const Place own{global_warp() / op.x.heads, global_warp() % op.x.heads, int64_t{lane_index()} * pack_size};
+    const int64_t end = own.row < op.x.rows ? op.x.width : 0;
+    const Pack<> ones = make_pack([](int) { return 1.0F; });
+    float total = 0;
+    for (Place at = own; at.column < end; at.column += warp_size * pack_size)
+      total += dot(load<Access>(op.x, at), ones);
+    const float mean = warp_reduce(total, Plus{}, 1, warp_size) / static_cast<float>(op.x.width);
+    for (Place at = own; at.column < end; at.column += warp_size * pack_size) {
+      const Pack<> x = load<Access>(op.x, at);
+      Access::store(op.y, at, make_pack([&](int i) { return x[i] - mean; }));
+    }
+  }
+};
+
 // Calls run(Access, packs per thread), each as a type.
 template <int MostPacks, class Run>
 void choose_kernel(Context& context, const ops::RmsNorm& op, std::initializer_list<Tensor> tensors, Run run) {
@@ -187,6 +208,11 @@ void choose_kernel(Context& context, const ops::RmsNorm& op, std::initializer_li
 }
 
 }  // namespace
+
+template <>
+void enqueue(Context& context, const ops::Centre& op) {
+  launch_over<CentreKernel>(context, {op.x, op.y}, warps_for(op.x.rows * op.x.heads), op);
+}
 
 template <>
 void enqueue(Context& context, const ops::RmsNorm& op) {
