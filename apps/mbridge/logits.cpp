@@ -39,7 +39,9 @@ int run(Flags& flags) {
 void add_logits(Command& program) {
   const auto flags = std::make_shared<Flags>();
   Command command = program.add("logits", "Compute a model's logits, reading each weight as it is needed");
-  command.required("--tokens", flags->tokens, "A safetensors file with input_ids [batch, seq]")
+  command
+      .required("--tokens", flags->tokens,
+                "A safetensors file with input_ids [batch, seq], and any pixel_values and image_grid_thw")
       .required("--output", flags->output, "The safetensors file to write, with fp32 logits [batch, seq, vocab]")
       .flag("--overwrite", flags->overwrite, "Replace that file, whatever it holds")
       .examples("  mbridge logits --model run --torch-dtype float32 --tokens in.safetensors --output out.safetensors");

@@ -44,6 +44,20 @@ OpKind signature_of(const Node& node) {
   return kind;
 }
 
+Rows rows_of(const Graph& graph, const Node& node) {
+  const auto input = [&](size_t i) { return graph.nodes[node.inputs[i]].rows; };
+  if (node.name == "add_images") {
+    if (input(0) != Rows::tokens || input(1) != Rows::patches) fail("it takes tokens, and then merged patches");
+    return Rows::tokens;
+  }
+  const Rows rows = node.name == "patches" ? Rows::patches : node.inputs.empty() ? Rows::tokens : input(0);
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (input(i) != rows) fail("its inputs are both tokens and patches");
+  }
+  if (node.kind->only.value_or(rows) != rows) fail("it cannot take {}", rows == Rows::tokens ? "tokens" : "patches");
+  return rows;
+}
+
 void connect(Graph& graph, Node& node) {
   node.kind = node.plugin_op ? &plugin_op_kind() : find_op_kind(node.name);
   if (node.kind == nullptr) fail("this mbridge has no such op");
@@ -57,6 +71,7 @@ void connect(Graph& graph, Node& node) {
       fail("an input is not the result of an earlier op");
     graph.nodes[input].last_use = node.index;
   }
+  node.rows = rows_of(graph, node);
   for (size_t i = 0; i < node.parameters.size(); ++i) {
     if (static_cast<size_t>(node.parameters[i]) >= graph.parameters.size()) fail("a parameter was not declared");
     Parameter& parameter = graph.parameters[node.parameters[i]];
@@ -114,7 +129,8 @@ int64_t Node::count(const std::string& option, int64_t least) const {
 }
 
 Graph::Graph(const Architecture& architecture, const Description& description)
-    : origin(fmt::format("the {} model of the plugin {}", architecture.model_type, architecture.plugin_name)) {
+    : origin(fmt::format("the {} model of the plugin {}", architecture.model_type, architecture.plugin_name)),
+      images(description.images) {
   const auto predicts = [](const DescribedOp& op) { return op.name == "predict"; };
   if (std::none_of(description.ops->begin(), description.ops->end(), predicts))
     fail("{} has no forward pass, so it can only be converted", origin);
@@ -124,9 +140,11 @@ Graph::Graph(const Architecture& architecture, const Description& description)
   segments.push_back({"the embedding"});
   int64_t depth = 0;
   for (const DescribedOp& op : *description.ops) {
-    if (op.name == "layer" || op.name == "head") {
-      const std::string layer = op.place.substr(0, op.place.find_last_not_of('.') + 1);
-      segments.push_back({op.name == "layer" ? layer : "the head", nodes.size(), 0, op.name == "layer", depth});
+    const Part part = op.name == "tower" ? Part::tower : op.name == "aligner" ? Part::aligner : Part::language;
+    if (op.name == "layer" || op.name == "head" || part != Part::language) {
+      const std::string place = op.place.substr(0, op.place.find_last_not_of('.') + 1);
+      segments.push_back(
+          {op.name == "head" ? "the head" : place, nodes.size(), 0, op.name == "layer", depth, {}, part});
     }
     Node& node = nodes.emplace_back(Node{op, nullptr, nodes.size(), segments.size() - 1, nodes.size()});
     segments.back().end = nodes.size();

@@ -72,25 +72,33 @@ std::vector<RowRun> row_runs(const Parameter& parameter);
 
 struct OpKind;
 
+// What a value has a row for. Patches lie in images as tokens do in documents, and ranks share them in the same way.
+enum class Rows : uint8_t { tokens, patches };
+
+// The aligner turns what the tower makes of an image into tokens.
+enum class Part : uint8_t { language, tower, aligner };
+
 struct Node : DescribedOp {
   const OpKind* kind = nullptr;
   size_t index = 0;
   size_t segment = 0;
   size_t last_use = 0;                            // the last node that reads its result
   std::shared_ptr<const OpDefinition> plugin_op;  // if it is a plugin's own
+  Rows rows = Rows::tokens;                       // of its result
 
   double real(const std::string& option) const;
   int64_t count(const std::string& option, int64_t least = 1) const;
   bool flag(const std::string& option) const { return options.contains(option) && real(option) != 0; }
 };
 
-// Nodes that run together: the embedding, a layer, or a head.
+// Nodes that run together: the embedding, a layer, a head, or a block of a tower or an aligner.
 struct Segment {
   std::string name;
   size_t begin = 0, end = 0;
   bool is_layer = false;
   int64_t depth = 0;  // 0 for the model itself, and from 1 on for its multi-token prediction blocks
   std::vector<size_t> parameters;
+  Part part = Part::language;
 };
 
 // A plugin's forward pass, checked as far as it can be without sizes.
@@ -102,11 +110,13 @@ struct Graph {
 
   size_t main_segments() const;  // those of depth 0
   int64_t predictions() const { return segments.back().depth + 1; }
+  Part part_of(const Parameter& parameter) const { return segments[parameter.segments[0]].part; }
 
   std::string origin;  // for messages
   std::vector<Node> nodes;
   std::vector<Segment> segments;
   std::vector<Parameter> parameters;
+  std::optional<Description::Images> images;
 };
 
 }  // namespace mbridge::graph

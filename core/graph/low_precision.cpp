@@ -57,6 +57,7 @@ LowPrecision::LowPrecision(const Graph& graph, const Placement& placement, Execu
   std::vector<std::string> delayed;
   for (const Node& node : graph.nodes) {
     if (node.name != "linear" || node.flag("float32") || placement.stage_of(node.segment) != placement.stage) continue;
+    if (node.rows == Rows::patches) continue;
     // Multi-token prediction goes with the last layer.
     const int64_t layer = std::upper_bound(layers.begin(), layers.end(), node.segment) - layers.begin() - 1;
     const Parameter& matrix = graph.parameters[node.parameters[0]];

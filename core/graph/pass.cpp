@@ -42,11 +42,36 @@ void Pass::upload_layout() {
   offsets.resize(runtime.bounds.documents + (runtime.bounds.multiple > 1 ? 2 : 1), static_cast<int32_t>(tokens()));
   positions_ = executor.upload(positions);
   offsets_ = executor.upload(offsets);
+  if (has_images()) return upload_image_layout();
+  if (!batch.grids.empty()) fail("a batch has images, and this job has no room for any");
 }
 
-Pass::Span Pass::span(Spread spread) const {
+void Pass::upload_image_layout() {
+  const Bounds& bounds = runtime.bounds;
+  if (!runtime.graph.images) fail("{} takes no images", runtime.graph.origin);
+  std::vector<int32_t> offsets = images_.emplace(batch, *runtime.graph.images).offsets;
+  for (int64_t i = 1; i < std::ssize(offsets); ++i) {
+    if (i > bounds.images || offsets[i] > bounds.patches || offsets[i] - offsets[i - 1] > bounds.largest_image)
+      fail("a batch has more or larger images than were planned for");
+  }
+  offsets.resize(bounds.images + 2, static_cast<int32_t>(count(Rows::patches)));
+  image_offsets_ = executor.upload(offsets);
+}
+
+// Each rank gets whole squares of patches.
+int64_t Pass::patch_multiple() const {
+  return runtime.placement.tokens.size() * runtime.graph.images->merge * runtime.graph.images->merge;
+}
+
+int64_t Pass::count(Rows rows) const {
+  if (rows == Rows::tokens) return tokens();
+  const int64_t patches = executor.planning() ? runtime.bounds.patches : std::ssize(images().patches);
+  return round_up(std::max<int64_t>(patches, 1), patch_multiple());
+}
+
+Pass::Span Pass::span(Spread spread, Rows rows) const {
   const Group& group = spread == Spread::tokens ? runtime.placement.tokens : runtime.placement.context;
-  return {tokens() / group.size() * group.index, tokens() / group.size()};
+  return {count(rows) / group.size() * group.index, count(rows) / group.size()};
 }
 
 std::vector<int32_t> Pass::own(std::vector<int32_t> by_token, int32_t padding, Spread spread) const {
@@ -56,7 +81,11 @@ std::vector<int32_t> Pass::own(std::vector<int32_t> by_token, int32_t padding, S
 }
 
 Tensor Pass::positions(Spread spread) const { return positions_.slice_columns(span(spread).first, span(spread).count); }
-ops::Documents Pass::documents() const { return {offsets_, std::max(runtime.bounds.longest, runtime.bounds.multiple)}; }
+
+ops::Documents Pass::documents(Rows rows) const {
+  if (rows == Rows::patches) return {image_offsets_, std::max(runtime.bounds.largest_image, patch_multiple())};
+  return {offsets_, std::max(runtime.bounds.longest, runtime.bounds.multiple)};
+}
 
 Tensor Pass::weight(const Node& node, size_t i) const {
   return i < node.parameters.size() ? runtime.weights.value(node.parameters[i]) : Tensor();
@@ -121,7 +150,9 @@ void Pass::run_node(const Node& node) {
     if (runtime.graph.nodes[input].last_use == node.index) values_.erase(input);
   }
   const bool in_waves = !inputs.empty() && !inputs[0].waves.empty() && node.name != "combine";
-  Value result = in_waves ? run_later(node, inputs) : node.kind->run(*this, node, inputs);
+  Value result;
+  if (node.rows == Rows::tokens || has_images())
+    result = in_waves ? run_later(node, inputs) : node.kind->run(*this, node, inputs);
   if (node.last_use > node.index) values_[node.index] = std::move(result);
   runtime.weights.release();
 }
@@ -140,7 +171,8 @@ void Pass::run_segment(size_t segment) {
 }
 
 bool Pass::recomputes(size_t segment) const {
-  return task.trains && runtime.recompute == Recompute::full && runtime.graph.segments[segment].is_layer;
+  const Segment& own = runtime.graph.segments[segment];
+  return task.trains && runtime.recompute == Recompute::full && (own.is_layer || own.part != Part::language);
 }
 
 void Pass::forward_without_tape(size_t segment) {
@@ -150,10 +182,14 @@ void Pass::forward_without_tape(size_t segment) {
   for (const auto& [node, value] : values_) {
     if (!visit.inputs.contains(node)) visit.outputs[node] = value.port();
   }
+  // Nothing in a frozen tower has a gradient, so it need not run again.
+  if (std::ranges::any_of(visit.outputs, [](const auto& output) { return bool(output.second); })) return;
+  visit = {};
 }
 
 void Pass::recompute(size_t segment) {
   Visit& visit = visits_[segment];
+  if (visit.outputs.empty()) return;
   values_ = std::exchange(visit.inputs, {});
   tape_ = &visit.tape;
   recomputing_ = true;
@@ -167,7 +203,7 @@ void Pass::recompute(size_t segment) {
 }
 
 void Pass::observe(size_t segment) {
-  if (!task.observe || values_.empty()) return;
+  if (!task.observe || values_.empty() || runtime.graph.segments[segment].part != Part::language) return;
   const Value& hidden = values_.rbegin()->second;
   const Array wide = executor.allocate({DType::f32, hidden.rows, hidden.heads, hidden.width});
   executor.copy(hidden, wide);

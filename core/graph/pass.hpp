@@ -2,6 +2,7 @@
 
 #include "core/graph/batch.hpp"
 #include "core/graph/collectives.hpp"
+#include "core/graph/image_layout.hpp"
 #include "core/graph/low_precision.hpp"
 #include "core/graph/value.hpp"
 #include "core/graph/weights.hpp"
@@ -81,15 +82,20 @@ class Pass {
   Executor& executor;
 
   int64_t tokens() const { return runtime.bounds.padded(std::ssize(batch.ids)); }  // with padding
+  int64_t count(Rows rows) const;                                                  // the same
+
+  // In a run without any, the ops on patches are left out. Otherwise a batch that has none runs them on padding.
+  bool has_images() const { return runtime.bounds.patches > 0; }
+  const ImageLayout& images() const { return images_.value(); }
 
   // This rank's tokens, under a spread.
   struct Span {
     int64_t first, count;
   };
-  Span span(Spread spread) const;
+  Span span(Spread spread, Rows rows = Rows::tokens) const;
   std::vector<int32_t> own(std::vector<int32_t> by_token, int32_t padding, Spread spread) const;
   Tensor positions(Spread spread) const;
-  ops::Documents documents() const;
+  ops::Documents documents(Rows rows = Rows::tokens) const;
 
   const Parameter& parameter(size_t index) const { return runtime.graph.parameters[index]; }
   Tensor weight(const Node& node, size_t i) const;    // left out if the node has none
@@ -116,6 +122,8 @@ class Pass {
   };
 
   void upload_layout();
+  void upload_image_layout();
+  int64_t patch_multiple() const;
   bool recomputes(size_t segment) const;
   void run_segment(size_t segment);
   void run_node(const Node& node);
@@ -126,7 +134,8 @@ class Pass {
   void observe(size_t segment);
 
   size_t first_segment_, end_segment_;
-  Array positions_, offsets_;
+  Array positions_, offsets_, image_offsets_;
+  std::optional<ImageLayout> images_;
   std::map<size_t, Value> values_;  // by node, while they are still to be read
   std::map<size_t, Visit> visits_;  // by segment
   Tape* tape_ = nullptr;

@@ -87,9 +87,15 @@ graph::Batch batch_of_rows(std::vector<int32_t> ids, int64_t length) {
 }
 
 graph::Bounds bounds_of(const graph::Batch& batch) {
-  return {.tokens = std::ssize(batch.ids),
-          .documents = std::ssize(batch.lengths),
-          .longest = *std::max_element(batch.lengths.begin(), batch.lengths.end())};
+  graph::Bounds bounds{.tokens = std::ssize(batch.ids),
+                       .documents = std::ssize(batch.lengths),
+                       .longest = *std::max_element(batch.lengths.begin(), batch.lengths.end())};
+  for (auto grid = batch.grids.begin(); grid != batch.grids.end(); grid += 3, ++bounds.images) {
+    const int64_t patches = int64_t{grid[1]} * grid[2];
+    bounds.patches += patches;
+    bounds.largest_image = std::max(bounds.largest_image, patches);
+  }
+  return bounds;
 }
 
 }  // namespace mbridge::train

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cmath>
+
 #include "core/base/interrupt.hpp"
 #include "core/formats/safetensors.hpp"
 
@@ -28,6 +30,27 @@ std::vector<int32_t> read_integers(const Source& file, size_t tensor) {
   return info.dtype == DType::i64 ? read_as(int64_t{}) : read_as(int32_t{});
 }
 
+// As the model's processor names them.
+void read_images(const Source& file, const Path& path, graph::Batch& batch) {
+  if (file.find("pixel_values_videos")) fail("{} has pixel_values_videos, and videos are not supported", path.string());
+  const std::optional<size_t> pixels = file.find("pixel_values"), grids = file.find("image_grid_thw");
+  if (!pixels && !grids) return;
+  const auto is_matrix = [&](std::optional<size_t> tensor) { return tensor && file.tensor(*tensor).shape.rank() == 2; };
+  if (!is_matrix(pixels) || !is_matrix(grids) || file.tensor(*grids).shape[1] != 3 ||
+      !is_plain_float(file.tensor(*pixels).dtype))
+    fail("{} should have both pixel_values [patches, width] in floats and image_grid_thw [images, 3]", path.string());
+  const Dims& shape = file.tensor(*pixels).shape;
+  batch.grids = read_integers(file, *grids);
+  double patches = 0;
+  for (auto grid = batch.grids.begin(); grid != batch.grids.end(); grid += 3)
+    patches += *std::min_element(grid, grid + 3) > 0 ? 1.0 * grid[0] * grid[1] * grid[2] : NAN;
+  if (patches != static_cast<double>(shape[0]))
+    fail("image_grid_thw in {} does not count the {} rows of pixel_values", path.string(), shape[0]);
+  batch.patches.resize(element_count(shape));
+  file.read(*pixels, Box::whole(shape),
+            Strided::dense(reinterpret_cast<std::byte*>(batch.patches.data()), DType::f32, shape));
+}
+
 }  // namespace
 
 graph::Batch read_token_file(const Path& path) {
@@ -51,6 +74,7 @@ graph::Batch read_token_file(const Path& path) {
   }
   graph::Batch batch = batch_of_rows(read_integers(file, *ids), shape[1]);
   batch.labels = batch.shifted(labels ? read_integers(file, *labels) : batch.ids, 1, -1);
+  read_images(file, path, batch);
   return batch;
 }
 

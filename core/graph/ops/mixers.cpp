@@ -66,6 +66,19 @@ std::vector<Array> attend_to_cache(Pass& pass, const Node& node, ops::Attention&
   return indices;
 }
 
+int64_t attended_pairs(const Pass& pass, const ops::Attention& op) {
+  int64_t pairs = 0;
+  if (!op.causal) {
+    for (const ImageLayout::Patch& patch : pass.images().patches) pairs += int64_t{patch.rows} * patch.columns;
+    return pairs;
+  }
+  for (const int64_t length : pass.batch.lengths) {
+    const int64_t seen = op.window > 0 ? std::min(op.window, length) : length;
+    pairs += seen * length - seen * (seen - 1) / 2;
+  }
+  return pairs;
+}
+
 // Runs a backward op that writes a gradient for each of several inputs.
 template <size_t kCount, class Make>
 void contribute(Pass& pass, const std::array<Port, kCount>& ports, const Make& make_op) {
@@ -86,6 +99,8 @@ Value run_attention(Pass& pass, const Node& node, Inputs inputs) {
   require_size("the width of a key", k.width, q.width);
   require_size("the number of value heads", v.heads, k.heads);
   if (q.heads % k.heads != 0) fail("{} query heads cannot share {} key heads", q.heads, k.heads);
+  if (node.rows == Rows::patches && (node.count("window", 0) > 0 || q.rows != pass.count(node.rows)))
+    fail("among patches it has no window, and cannot follow their merging");
   if (const Tensor sinks = pass.weight(node, 0)) require_size("the number of sinks", sinks.count(), inputs[0].heads);
 
   const Value y = pass.result({q.dtype, q.rows, q.heads, v.width}, q,
@@ -96,21 +111,19 @@ Value run_attention(Pass& pass, const Node& node, Inputs inputs) {
                           .k = kept[1],
                           .v = kept[2],
                           .sinks = own_entries(pass, pass.weight(node, 0)),
-                          .documents = pass.documents(),
+                          .documents = pass.documents(node.rows),
                           .y = kept[3],
                           .log_sums = log_sums,
                           .scale = static_cast<float>(node.real("scale")),
+                          .causal = node.rows == Rows::tokens,
                           .window = node.count("window", 0)};
   };
   ops::Attention op = forward();
   const std::vector<Array> indices =
       pass.runtime.bounds.cached > 0 ? attend_to_cache(pass, node, op) : std::vector<Array>();
   pass.executor.run(op);
-  for (const int64_t length : pass.batch.lengths) {
-    const int64_t seen = op.window > 0 ? std::min(op.window, length) : length,
-                  pairs = seen * length - seen * (seen - 1) / 2;
-    pass.count_product(static_cast<double>(pairs * q.heads * (q.width + v.width)), /*has_two_gradients=*/true);
-  }
+  pass.count_product(static_cast<double>(attended_pairs(pass, op) * q.heads * (q.width + v.width)),
+                     /*has_two_gradients=*/true);
   pass.on_backward(y, [&pass, &node, forward, ports = std::array{q.port(), k.port(), v.port()}](const Array& dy) {
     contribute(pass, ports, [&](const auto& d) {
       return ops::AttentionBackward{forward(), dy, d[0], d[1], d[2], own_entries(pass, pass.gradient(node, 0))};

@@ -1,5 +1,7 @@
 #include "core/graph/ops/moves.hpp"
 
+#include <numeric>
+
 #include "core/base/error.hpp"
 
 namespace mbridge::graph {
@@ -98,6 +100,12 @@ Value as_matrix(Pass& pass, const Value& x) {
   return rows.viewed(rows.with_heads(1));
 }
 
+Array upload_counting(Pass& pass, int64_t count) {
+  std::vector<int32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return pass.executor.upload(numbers);
+}
+
 Value scatter_rows(Pass& pass, const Value& x, const Array& slots, int64_t rows) {
   Value y = pass.result({x.dtype, rows, 1, x.width}, x, x.gradient != nullptr);
   pass.executor.run(ops::Dispatch{x, slots, y});
@@ -128,9 +136,8 @@ Value sum_rows(Pass& pass, const Value& rows, const Array& slots) {
 }
 
 // The backward pass gathers again, so that a rank keeps only its own tokens.
-Value gather_tokens(Pass& pass, const Value& x) {
-  const Group& group = pass.runtime.placement.tensor;
-  if (group.size() == 1 || x.spread != Spread::tokens) return x;
+Value gather_rows(Pass& pass, const Value& x, const Group& group) {
+  if (group.size() == 1) return x;
   Value y = pass.result({x.dtype, x.rows * group.size(), x.heads, x.width}, x, x.gradient != nullptr);
   y.spread = Spread::whole;
   gather(pass, group, x, y);
@@ -141,6 +148,10 @@ Value gather_tokens(Pass& pass, const Value& x) {
     return all;
   };
   return y;
+}
+
+Value gather_tokens(Pass& pass, const Value& x) {
+  return x.spread == Spread::tokens ? gather_rows(pass, x, pass.runtime.placement.tensor) : x;
 }
 
 Value sum_and_share_tokens(Pass& pass, const Value& partial, const Node* with_bias) {

@@ -11,6 +11,9 @@ Value dense(Pass& pass, const Value& x, DType dtype);
 // In the run's dtype, with each row as one head.
 Value as_matrix(Pass& pass, const Value& x);
 
+// The indices 0, 1 and so on.
+Array upload_counting(Pass& pass, int64_t count);
+
 // rows[slots[t, j]] = x[t], and y[t] = the sum over j of rows[slots[t, j]].
 Value scatter_rows(Pass& pass, const Value& x, const Array& slots, int64_t rows);
 Value sum_rows(Pass& pass, const Value& rows, const Array& slots);
@@ -19,7 +22,8 @@ Value sum_rows(Pass& pass, const Value& rows, const Array& slots);
 Value gather_tokens(Pass& pass, const Value& x);
 Value sum_and_share_tokens(Pass& pass, const Value& partial, const Node* with_bias = nullptr);
 
-// The columns of all members, side by side.
+// The rows of all members, one after the other, or their columns side by side.
+Value gather_rows(Pass& pass, const Value& x, const Group& group);
 Value gather_columns(Pass& pass, const Value& x, const Group& group);
 
 // Over the context-parallel ranks: from some tokens of all heads to all tokens of some heads, and back. With fewer

@@ -53,19 +53,31 @@ inline Value gated_rms_norm(const Scope& s, Value x, Value gate, const View& wei
   return s.op("rms_norm", {x, gate}, {weight}, {{"epsilon", epsilon}});
 }
 
+// The same over x less its mean, plus a bias.
+inline Value layer_norm(const Scope& s, Value x, const View& weight, const View& bias, double epsilon) {
+  return s.op("layer_norm", {x}, {weight, bias}, {{"epsilon", epsilon}});
+}
+
+// A patch has a row and a column in its image. In text, all three are the position. An image's tokens share a time, to
+// which each adds its row or its column, and the text after it goes on past its longer side.
+constexpr double kTime = 0, kRow = 1, kColumn = 2;
+
 struct Rotation {
   std::vector<double> frequencies;  // in radians a token, for each pair of a head
   double gain = 1;                  // of cos and sin
   bool interleaved = false;         // pairs (2i, 2i + 1), not (i, i + width / 2)
+  std::vector<double> axes;         // the coordinate that each pair turns with; if empty, the position
 };
 inline Value rope(const Scope& s, Value x, const Rotation& r) {
-  return s.op("rope", {x}, {}, {{"frequencies", r.frequencies}, {"gain", r.gain}, {"interleaved", r.interleaved}});
+  return s.op("rope", {x}, {},
+              {{"frequencies", r.frequencies}, {"gain", r.gain}, {"interleaved", r.interleaved}, {"axes", r.axes}});
 }
 
 inline Value swiglu(const Scope& s, Value gate, Value up) { return s.op("swiglu", {gate, up}); }
 // sigmoid(gate) * x. A gate of one column serves all.
 inline Value sigmoid_gate(const Scope& s, Value gate, Value x) { return s.op("sigmoid_gate", {gate, x}); }
 inline Value relu_squared(const Scope& s, Value x) { return s.op("relu_squared", {x}); }
+inline Value gelu(const Scope& s, Value x, bool by_tanh = false) { return s.op("gelu", {x}, {}, {{"tanh", by_tanh}}); }
 // a * sigmoid(1.702 a) * (b + 1), with a = min(gate, limit) and b = clamp(up, -limit, limit).
 inline Value clamped_glu(const Scope& s, Value gate, Value up, double limit) {
   return s.op("clamped_glu", {gate, up}, {}, {{"limit", limit}});
@@ -76,7 +88,7 @@ struct Attention {
   int64_t window = 0;       // the keys seen, the token's own included; 0 for all
   std::vector<View> sinks;  // none, or one more logit for each head
 };
-// Causal, and inside each document.
+// Causal, and inside each document. A patch sees all of its image.
 inline Value attention(const Scope& s, Value q, Value k, Value v, const Attention& a) {
   return s.op("attention", {q, k, v}, a.sinks, {{"scale", a.scale}, {"window", a.window}});
 }
@@ -118,5 +130,19 @@ struct Scan {
 inline Value scan(const Scope& s, const Scan& m) {
   return s.op("scan", {m.x, m.dt, m.b, m.c}, {m.a_log, m.dt_bias, m.skip});
 }
+
+// Makes the model take images. The result has a row for each patch: its pixels times the filter [out, ...], plus the
+// bias. A `token` in the text stands for a square of `merge` x `merge` patches, and its embedding is zero.
+inline Value patches(const Scope& s, const View& filter, const View& bias, int64_t token, int64_t merge) {
+  double width = 1;
+  for (size_t axis = 1; axis < filter.size().size(); ++axis) width *= static_cast<double>(filter.size()[axis]);
+  return s.op("patches", {}, {filter, bias}, {{"token", token}, {"merge", merge}, {"width", width}});
+}
+// x plus a table of side x side rows, stretched bilinearly over each image from corner to corner.
+inline Value grid_embedding(const Scope& s, Value x, const View& table) { return s.op("grid_embedding", {x}, {table}); }
+// One row for each square, with its patches side by side.
+inline Value merge_patches(const Scope& s, Value x) { return s.op("merge_patches", {x}); }
+// Adds each square's row to its token.
+inline Value add_images(const Scope& s, Value tokens, Value squares) { return s.op("add_images", {tokens, squares}); }
 
 }  // namespace mbridge::sdk::op
