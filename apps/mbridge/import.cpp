@@ -8,11 +8,13 @@ struct Flags : ConversionFlags {
   bool print_arguments = false;
   std::string adapter;
   std::string adapter_layout;
+  std::string tower_layout;
   AdapterFlags adapter_flags;
 };
 
 int import_adapter(const Flags& flags, Team& team) {
   if (flags.print_arguments) throw UsageError("--megatron-args is for a whole model: Megatron-LM trains no adapters");
+  if (!flags.tower_layout.empty()) throw UsageError("--tower-layout is for a whole model; see --adapter-layout");
   const auto start = std::chrono::steady_clock::now();
   const Registry registry(flags.common.plugin_paths);
   Checkpoint checkpoint = open_adapter_checkpoint(flags.adapter, flags.common);
@@ -37,7 +39,12 @@ int run(const Flags& flags, Team& team) {
   const Model model = open_model(open_checkpoint(flags.common.location(flags.source, flags.output.need())),
                                  flags.model.options(), registry);
   require_divisible(model, flags.sizes);
-  const ConversionOptions options = flags.options();
+  ConversionOptions options = flags.options();
+  if (!flags.tower_layout.empty()) {
+    if (!model.description.images) throw UsageError("--tower-layout is for a model that takes images");
+    options.swift_tower = flags.tower_layout == "swift";
+    options.recorded["tower_layout"] = flags.tower_layout;
+  }
   JobReport report{model.checkpoint, model.architecture, start, flags.common.json};
   if (flags.print_arguments)
     report.training_arguments = training_arguments(model, options.dtype, flags.output.destination);
@@ -56,6 +63,8 @@ void add_import(Command& program) {
       .option("--adapter", flags->adapter, "Convert this adapter of the model instead: a folder or a hub id")
       .choice("--adapter-layout", flags->adapter_layout, {kLayoutNames.begin(), kLayoutNames.end()},
               "Megatron-Bridge's LoRA or DoRA (fused, the default), its CanonicalLoRA, or ms-swift's")
+      .choice("--tower-layout", flags->tower_layout, {"bridge", "swift"},
+              "Store a vision tower as Megatron-Bridge does (the default), or as ms-swift does")
       .examples(
           "  mbridge import --hf-model Qwen/Qwen3-0.6B --megatron-path qwen3\n"
           "  mbridge import --hf-model Qwen/Qwen3-0.6B --adapter adapter --megatron-path qwen3-lora");

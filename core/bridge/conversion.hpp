@@ -12,6 +12,7 @@ struct ConversionOptions {
   uint64_t max_shard_bytes = 5'000'000'000;
   Json recorded = Json::object();  // the user's options, for the provenance
   OutputOptions output;
+  bool swift_tower = false;  // for an import: a vision tower is stored as ms-swift does
 };
 
 Output plan_import(const Model& model, const ConversionOptions& options);

@@ -4,7 +4,7 @@
 namespace mbridge {
 
 Output plan_import(const Model& model, const ConversionOptions& options) {
-  const KeyPlan plan = plan_model_keys(model, model.description);
+  const KeyPlan plan = plan_model_keys(model, model.description, options.swift_tower);
   const auto keys = std::make_shared<MappedSource>(model.parameters, plan.mapping, kStored);
   for (size_t key = 0; key < plan.flags.size(); ++key)
     keys->set_dtype(key, key_dtype(keys->tensor(key).dtype, options.dtype, plan.flags[key]));

@@ -11,8 +11,9 @@
 
 namespace mbridge {
 
-KeyPlan plan_model_keys(const ModelConfig& config, const Description& description) {
-  return plan_keys(description, stacks_layers(config.raw_settings) ? count_of(config.settings, "num_layers") : 0);
+KeyPlan plan_model_keys(const ModelConfig& config, const Description& description, bool swift_tower) {
+  return plan_keys(description, stacks_layers(config.raw_settings) ? count_of(config.settings, "num_layers") : 0,
+                   swift_tower);
 }
 
 DType key_dtype(DType natural, std::optional<DType> wanted, uint32_t flags) {

@@ -17,7 +17,7 @@ struct IterationFiles {
 };
 
 // The keys of a whole model, and their dtype. `wanted` is for those that may be narrowed.
-KeyPlan plan_model_keys(const ModelConfig& config, const Description& description);
+KeyPlan plan_model_keys(const ModelConfig& config, const Description& description, bool swift_tower = false);
 DType key_dtype(DType natural, std::optional<DType> wanted, uint32_t flags);
 
 // For a whole model whose weights are mostly of this dtype. `layout` is what an export should restore.

@@ -5,9 +5,13 @@
 namespace mbridge {
 namespace {
 
+constexpr std::string_view kSwiftTower = "visual.";
+
 struct Form {
-  int64_t stacked_layers = 0;
-  bool singleton = false;  // no stacking at all, and gate and up apart
+  const Description& description;
+  Stacks stacks;
+  bool singleton = false;  // no stacking of experts, and gate and up apart
+  bool tower_apart = false;
 };
 
 // A box of a parameter, and the key that holds it.
@@ -19,16 +23,15 @@ struct Slot {
   Dims parameter_origin;
 };
 
-// Takes the layer out of the name, if layers are stacked, and returns it.
-std::optional<int64_t> stack(std::string& name, const Form& form) {
-  const std::optional<LayerName> parts = form.stacked_layers > 0 ? split_layer(name) : std::nullopt;
-  if (!parts) return std::nullopt;
-  name = std::string(kLayers) + parts->rest;
-  return parts->layer;
+// Makes the name a full one. If its layer is stacked, takes that out and returns it.
+std::optional<Stacks::Place> stack(std::string& name, const Form& form) {
+  std::optional<Stacks::Place> place = form.tower_apart && in_tower(name) ? std::nullopt : form.stacks.find(name);
+  name = place ? place->key : full_name(form.description, name);
+  return place;
 }
 
 std::vector<Slot> slots_of(std::string name, const Dims& shape, const ParameterTraits& traits, const Form& form) {
-  const std::optional<int64_t> layer = stack(name, form);
+  const std::optional<Stacks::Place> layer = stack(name, form);
   const bool experts_apart = traits.has(MB_EXPERTS) && form.singleton;
   const bool named = !traits.sections[0].name.empty();
   const bool sections_apart = named || (form.singleton && traits.sections.size() == 2);
@@ -45,9 +48,9 @@ std::vector<Slot> slots_of(std::string name, const Dims& shape, const ParameterT
       }
       slot.size = experts_apart ? box.size.without_leading() : box.size;
       slot.parameter_origin = box.offset;
-      slot.key_shape = layer ? slot.size.with_leading(form.stacked_layers) : slot.size;
+      slot.key_shape = layer ? slot.size.with_leading(layer->count) : slot.size;
       slot.key_origin = Dims::filled(slot.key_shape.rank(), 0);
-      slot.key_origin[0] = layer.value_or(0);
+      slot.key_origin[0] = layer ? layer->index : 0;
       box.offset[traits.row_axis()] += box.size[traits.row_axis()];
     }
   }
@@ -59,17 +62,22 @@ class MappingBuilder {
   explicit MappingBuilder(const Description& description) { mapping->tensors[kParameters] = description.parameters(); }
 
   // Returns the key's number.
-  size_t add(size_t parameter, const Slot& slot) {
+  size_t add(const TensorInfo& key, Piece piece) {
     std::vector<TensorInfo>& keys = mapping->tensors[kStored];
-    const auto [entry, is_new] = numbers_.try_emplace(slot.key, keys.size());
-    if (is_new) keys.push_back({slot.key, slot.key_shape});
-    if (keys[entry->second].shape != slot.key_shape)
-      fail("the layers of {} differ in shape, so Megatron cannot stack them", slot.key);
-    const int rank = slot.size.rank();
-    mapping->pieces.push_back({slot.size,
-                               {View::trailing(entry->second, slot.key_origin, rank),
-                                View::trailing(parameter, slot.parameter_origin, rank)}});
+    const auto [entry, is_new] = numbers_.try_emplace(key.name, keys.size());
+    if (is_new) keys.push_back(key);
+    if (keys[entry->second].shape != key.shape)
+      fail("the layers of {} differ in shape, so Megatron cannot stack them", key.name);
+    piece.views[kStored].tensor = entry->second;
+    mapping->pieces.push_back(piece);
     return entry->second;
+  }
+
+  size_t add(size_t parameter, const Slot& slot) {
+    const int rank = slot.size.rank();
+    return add({slot.key, slot.key_shape},
+               {slot.size,
+                {View::trailing(0, slot.key_origin, rank), View::trailing(parameter, slot.parameter_origin, rank)}});
   }
 
   std::shared_ptr<Mapping> mapping = std::make_shared<Mapping>();
@@ -82,36 +90,69 @@ class MappingBuilder {
 // of 8.
 void add_state_keys(const Description::Module& module, const Form& form, std::vector<std::string>& keys) {
   std::string name = module.experts > 0 ? expert_key(module.name) : module.name;
-  const std::optional<int64_t> layer = stack(name, form);
+  const std::optional<Stacks::Place> layer = stack(name, form);
   const std::string stem = name + "._extra_state/shard_";
   if (module.experts == 0)
-    keys.push_back(fmt::format("{}{}_{}", stem, layer.value_or(0), layer ? form.stacked_layers : 1));
+    keys.push_back(fmt::format("{}{}_{}", stem, layer ? layer->index : 0, layer ? layer->count : 1));
   for (int64_t e = 0; e < module.experts; ++e) {
-    keys.push_back(layer ? fmt::format("{}{}.{}_{}.{}", stem, *layer, e, form.stacked_layers, module.experts)
+    keys.push_back(layer ? fmt::format("{}{}.{}_{}.{}", stem, layer->index, e, layer->count, module.experts)
                          : fmt::format("{}{}_{}", stem, e, module.experts));
   }
 }
 
-Form form_of(const Source& stored, int64_t layers) {
-  Form form;
+Form form_of(const Source& stored, const Description& description, int64_t layers) {
+  bool stacked = false, singleton = false, tower_apart = false;
+  const std::string text_layers = full_name(description, std::string(kLayers));
   for (const TensorInfo& tensor : stored.tensors()) {
-    if (tensor.name.starts_with(kLayers) && !split_layer(tensor.name)) form.stacked_layers = layers;
-    form.singleton |=
-        tensor.name.ends_with(".weight_w") || tensor.name.find(".experts.experts.0.") != std::string::npos;
+    const std::string_view name = tensor.name;
+    stacked |= name.starts_with(text_layers) && !split_layer(name.substr(text_layers.size() - kLayers.size()));
+    singleton |= name.ends_with(".weight_w") || name.find(".experts.experts.0.") != std::string::npos;
+    tower_apart |= in_tower(name) && split_layer(name.substr(kTower.size()));
   }
-  return form;
+  return {description, {description, stacked ? layers : 0}, singleton, tower_apart};
+}
+
+// ms-swift wraps transformers' own tower, so its keys are Hugging Face's tensors. Calls add(key, its piece) for each
+// piece of the tower, whose side kStored then names no tensor yet.
+template <class Add>
+void for_each_swift_piece(const Description& description, const Add& add) {
+  static_assert(kStored == kHf && kParameters == kMegatron);
+  for (const Piece& piece : description.mapping->pieces) {
+    if (!in_tower(description.parameters()[piece.views[kMegatron].tensor].name)) continue;
+    const TensorInfo& tensor = description.hf_tensors()[piece.views[kHf].tensor];
+    add(TensorInfo{std::string(kSwiftTower) + replaced(tensor.name, "model.", ""), tensor.shape}, piece);
+  }
+}
+
+void plan_swift_tower(const Description& description, MappingBuilder& builder, KeyPlan& plan) {
+  for_each_swift_piece(description, [&](const TensorInfo& tensor, const Piece& piece) {
+    const size_t key = builder.add(tensor, piece);
+    if (key == plan.flags.size()) plan.chunks.push_back({key, Box::whole(tensor.shape)});
+    plan.flags.resize(plan.mapping->tensors[kStored].size());
+    plan.flags[key] |= description.traits[piece.views[kParameters].tensor].flags;
+  });
+}
+
+void match_swift_tower(const Description& description, MappingBuilder& builder, TensorAudit& audit) {
+  std::map<std::string, bool> fits;
+  for_each_swift_piece(description, [&](const TensorInfo& tensor, const Piece& piece) {
+    const auto [entry, is_new] = fits.try_emplace(tensor.name);
+    if (is_new) entry->second = audit.expect(tensor.name, tensor.shape);
+    if (entry->second) builder.add(tensor, piece);
+  });
 }
 
 }  // namespace
 
-KeyPlan plan_keys(const Description& description, int64_t stacked_layers) {
-  const Form form{.stacked_layers = stacked_layers};
+KeyPlan plan_keys(const Description& description, int64_t stacked_layers, bool swift_tower) {
+  const Form form{description, {description, stacked_layers}};
   MappingBuilder builder(description);
   KeyPlan plan{.mapping = builder.mapping};
   std::vector<int64_t> covered;
   for (size_t i = 0; i < description.parameters().size(); ++i) {
     const TensorInfo& parameter = description.parameters()[i];
     const ParameterTraits& traits = description.traits[i];
+    if (swift_tower && in_tower(parameter.name)) continue;
     for (const Slot& slot : slots_of(parameter.name, parameter.shape, traits, form)) {
       const size_t key = builder.add(i, slot);
       plan.flags.resize(plan.mapping->tensors[kStored].size());
@@ -128,7 +169,9 @@ KeyPlan plan_keys(const Description& description, int64_t stacked_layers) {
     if (covered[key] != element_count(tensor.shape))
       fail("only some layers have {}, so Megatron cannot stack them", tensor.name);
   }
+  if (swift_tower) plan_swift_tower(description, builder, plan);
   for (const Description::Module& module : description.modules) {
+    if (swift_tower && in_tower(module.name)) continue;
     add_state_keys(module, form, module.outside_engine ? plan.other_states : plan.engine_states);
   }
   return plan;
@@ -136,11 +179,16 @@ KeyPlan plan_keys(const Description& description, int64_t stacked_layers) {
 
 std::shared_ptr<Mapping> match_keys(const Source& stored, const Description& description, int64_t layers,
                                     TensorAudit& audit) {
-  const Form form = form_of(stored, layers);
+  const Form form = form_of(stored, description, layers);
   MappingBuilder builder(description);
+  const bool swift_tower =
+      description.images && std::any_of(stored.tensors().begin(), stored.tensors().end(),
+                                        [](const TensorInfo& each) { return each.name.starts_with(kSwiftTower); });
+  if (swift_tower) match_swift_tower(description, builder, audit);
   for (size_t i = 0; i < description.parameters().size(); ++i) {
     const TensorInfo& parameter = description.parameters()[i];
     const ParameterTraits& traits = description.traits[i];
+    if (swift_tower && in_tower(parameter.name)) continue;
     std::vector<Slot> slots;
     for (const std::string& name : spellings(parameter, traits)) {
       std::vector<Slot> candidate = slots_of(name, parameter.shape, traits, form);

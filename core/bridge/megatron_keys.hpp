@@ -24,8 +24,9 @@ struct KeyPlan {
   std::vector<std::string> other_states;
 };
 
-// `stacked_layers` is the number of layers if they are stacked, and otherwise zero.
-KeyPlan plan_keys(const Description& description, int64_t stacked_layers);
+// `stacked_layers` is the number of layers if they are stacked, and otherwise zero. A vision tower is stored as
+// Megatron-Bridge does, or with `swift_tower` as ms-swift does.
+KeyPlan plan_keys(const Description& description, int64_t stacked_layers, bool swift_tower = false);
 
 // Finds each parameter in a checkpoint of any form. The mapping is usable if the audit then finds no fault.
 std::shared_ptr<Mapping> match_keys(const Source& stored, const Description& description, int64_t layers,

@@ -6,11 +6,22 @@
 
 namespace mbridge {
 
+namespace {
+
+// A sign is a tensor's name, and perhaps its shape.
+bool holds(const Source& files, const std::string& sign) {
+  const size_t space = sign.find(" [");
+  const std::optional<size_t> found = files.find(sign.substr(0, space));
+  return found && (space == std::string::npos || to_string(files.tensor(*found).shape) == sign.substr(space + 1));
+}
+
+}  // namespace
+
 FormChooser form_chooser(const ModelOptions& options, const Source* files, const Forms& recorded) {
   return
       [fused = options.fused_experts, files, recorded](const std::string& form, const std::string& sign, bool usual) {
         if (fused && form.starts_with("fused_experts")) return *fused;
-        if (files != nullptr) return files->find(sign).has_value();
+        if (files != nullptr) return holds(*files, sign);
         return recorded.contains(form) ? recorded.at(form) : usual;
       };
 }

@@ -94,7 +94,7 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   require_plain_floats(stored);
   const std::optional<RankShards> shards =
       checkpoint.format == "mp_rank" ? std::optional(RankShards(stored, checkpoint.saved)) : std::nullopt;
-  const std::optional<size_t> embedding = stored.find(kEmbedding);
+  const std::optional<size_t> embedding = find_embedding(stored);
   const int64_t rows = shards ? shards->vocabulary_rows() : embedding ? stored.tensor(*embedding).shape[0] : 0;
   if (rows == 0)
     fail("{} has no {}. Is it an adapter, or not a language model?", checkpoint.folder.string(), kEmbedding);

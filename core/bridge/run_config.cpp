@@ -86,6 +86,8 @@ SavedSettings read_run_config(const Path& path) {
   if (nested) values.update(Json(values["transformer"]));
   if (Json& activation = values["activation_func"]; activation.is_object())
     activation = Json(member(activation, "_target_"));
+  if (const Json& tower = member(member(values, "vision_config"), "config_dict"); tower.is_object())
+    values["vision_config"] = Json(tower);
   const auto assume = [&](const char* key, const Json& value) { values.emplace(key, value); };
   const std::string class_name = split(provider, '.').back();
   if (class_name.starts_with("MLA") || split(show(member(values, "_target_")), '.').back().starts_with("MLA")) {
@@ -127,16 +129,18 @@ SavedSettings read_run_config(const Path& path) {
 std::string write_run_config(const Json& raw_settings, DType dtype) {
   Json model = raw_settings;
   model.erase("plugin");  // its own notes, which are no field of a provider
-  model["_target_"] = truthy(member(model, "hybrid_layer_pattern"))
-                          ? "megatron.bridge.models.hybrid.hybrid_provider.HybridModelProvider"
-                      : truthy(member(model, "multi_latent_attention"))
-                          ? "megatron.bridge.models.mla_provider.MLAModelProvider"
-                          : "megatron.bridge.models.gpt_provider.GPTModelProvider";
+  const bool has_own_provider = model.contains("_target_");
+  model.emplace("_target_", truthy(member(model, "hybrid_layer_pattern"))
+                                ? "megatron.bridge.models.hybrid.hybrid_provider.HybridModelProvider"
+                            : truthy(member(model, "multi_latent_attention"))
+                                ? "megatron.bridge.models.mla_provider.MLAModelProvider"
+                                : "megatron.bridge.models.gpt_provider.GPTModelProvider");
   if (truthy(member(model, "experimental_attention_variant"))) {
     model["transformer_layer_spec"] = python_object(
         "megatron.core.models.gpt.experimental_attention_variant_module_specs."
         "get_transformer_block_with_experimental_attention_variant_spec");
-  } else if (member(model, "moe_layer_freq").is_array() || truthy(member(model, "multi_latent_attention"))) {
+  } else if (!has_own_provider &&
+             (member(model, "moe_layer_freq").is_array() || truthy(member(model, "multi_latent_attention")))) {
     model["transformer_layer_spec"] = {
         {"_args_", Json::array()},
         {"_partial_", true},

@@ -37,6 +37,8 @@ bool latent(const Json& s) { return attends(s) && on(s, "multi_latent_attention"
 bool grouped(const Json& s) { return attends(s) && !latent(s); }
 bool rotary(const Json& s) { return attends(s) && s["position_embedding_type"] != "none"; }
 bool plain_rope(const Json& s) { return grouped(s) && s["position_embedding_type"] == "rope"; }
+bool mrope(const Json& s) { return grouped(s) && s["position_embedding_type"] == "mrope"; }
+bool has_tower(const Json& s) { return s["vision_config"].is_object(); }
 bool scaled_rope(const Json& s) { return plain_rope(s) && on(s, "rope_scaling"); }
 bool yarn(const Json& s) { return grouped(s) && s["position_embedding_type"] == "yarn"; }
 bool latent_yarn(const Json& s) { return latent(s) && s["rotary_scaling_factor"] != 1; }
@@ -89,6 +91,9 @@ const std::vector<Rule>& rules() {
       {"rotary_percent", 1, rotary},
       {"rotary_interleaved", false, rotary},
       {"no_rope_freq", nullptr, rotary},
+      {"mrope_section", nullptr, mrope},
+      {"image_token_id", nullptr, has_tower},
+      {"vision_config", nullptr, has_tower},
       {"seq_len_interpolation_factor", nullptr, plain_rope},
       {"rope_scaling", false, plain_rope},
       {"rope_scaling_factor", 1, scaled_rope},
@@ -276,8 +281,16 @@ std::vector<SettingDifference> differences(const Json& first, const Json& second
   std::vector<SettingDifference> found;
   // A setting that applies to only one of them follows from another difference.
   for (const Rule& rule : rules()) {
-    if (rule.applies(first) && rule.applies(second) && !same(first[rule.key], second[rule.key])) {
-      found.push_back({rule.key, first[rule.key], second[rule.key]});
+    if (!rule.applies(first) || !rule.applies(second)) continue;
+    const Json &a = first[rule.key], &b = second[rule.key];
+    if (!a.is_object() || !b.is_object()) {
+      if (!same(a, b)) found.push_back({rule.key, a, b});
+      continue;
+    }
+    // A run saves all of a tower's config, and a plugin states only what counts.
+    for (const auto& [key, value] : a.items()) {
+      if (key != "_target_" && b.contains(key) && !same(value, b[key]))
+        found.push_back({fmt::format("{}.{}", rule.key, key), value, b[key]});
     }
   }
   return found;

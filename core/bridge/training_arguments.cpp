@@ -121,6 +121,8 @@ void add_layers(const Model& model, Arguments& args) {
 }  // namespace
 
 std::vector<std::string> training_arguments(const Model& model, std::optional<DType> cast_to, const Path& checkpoint) {
+  if (model.description.images)
+    throw UsageError("--megatron-args is for text models: Megatron-LM's arguments cannot describe this vision tower");
   const Json& s = model.settings;
   Arguments args(s);
   add_layers(model, args);

@@ -47,7 +47,8 @@ Json sample_in_folder(const Path& folder, const Model& base) {
   const TensorInfo& embedding = mapping.tensors[kHf][piece->views[kHf].tensor];
   try {
     const Checkpoint named = open_checkpoint({.name = folder.string()});
-    const std::optional<size_t> found = named.stored->find(named.is_megatron ? kEmbedding : embedding.name);
+    const std::optional<size_t> found =
+        named.is_megatron ? find_embedding(*named.stored) : named.stored->find(embedding.name);
     if (!found) return nullptr;
     const TensorInfo& tensor = named.stored->tensor(*found);
     if (is_plain_float(tensor.dtype) && lies_within(Box::whole(embedding.shape), tensor.shape))

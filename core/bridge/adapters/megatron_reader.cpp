@@ -15,15 +15,17 @@ using Axes = Factor::Axes;
 struct Spelling {
   std::string key;
   int32_t layer = -1;  // on the key's first axis
+  int64_t layers = 0;
 };
 
-std::vector<Spelling> keys_of(const TensorInfo& parameter, const ParameterTraits& traits) {
+std::vector<Spelling> keys_of(const Description& description, const Stacks& stacks, size_t parameter) {
+  const ParameterTraits& traits = description.traits[parameter];
   std::vector<Spelling> keys;
-  for (const std::string& spelling : spellings(parameter, traits)) {
+  for (const std::string& spelling : spellings(description.parameters()[parameter], traits)) {
     const std::string name = traits.has(MB_EXPERTS) ? expert_key(spelling) : spelling;
-    keys.push_back({name});
-    if (const std::optional<LayerName> parts = split_layer(name))
-      keys.push_back({std::string(kLayers) + parts->rest, static_cast<int32_t>(parts->layer)});
+    keys.push_back({full_name(description, name)});
+    if (const std::optional<Stacks::Place> place = stacks.find(name))
+      keys.push_back({place->key, static_cast<int32_t>(place->index), place->count});
   }
   return keys;
 }
@@ -36,7 +38,7 @@ class MegatronReader {
         stored_(*adapter.checkpoint.stored),
         description_(adapter.base.description),
         model_(description_),
-        layers_(count_of(adapter.base.settings, "num_layers")),
+        stacks_(description_, count_of(adapter.base.settings, "num_layers")),
         audit_(stored_) {}
 
   FullTensors read() {
@@ -47,7 +49,7 @@ class MegatronReader {
       if (options_.model.drop_mtp && is_mtp(key)) audit_.account_for(i);
     }
     for (size_t i = 0; i < description_.parameters().size(); ++i) {
-      for (const Spelling& spelling : keys_of(description_.parameters()[i], description_.traits[i])) {
+      for (const Spelling& spelling : keys_of(description_, stacks_, i)) {
         add_full_tensor(i, spelling);
         if (matrix_of(description_, i)) add_factors(i, spelling);
       }
@@ -110,7 +112,7 @@ class MegatronReader {
     const bool per_expert =
         matrix.has_experts && (!found || stored_.tensor(*found).shape.rank() > shape.rank() + stacked);
     if (per_expert) shape = shape.with_leading(matrix.experts);
-    if (stacked != 0) shape = shape.with_leading(layers_);
+    if (stacked != 0) shape = shape.with_leading(spelling.layers);
     if ((!found && spelling.layer > 0) || !audit_.expect(key, shape)) return std::nullopt;
     return Factor{static_cast<uint32_t>(*found), axes, spelling.layer, per_expert ? 0 : -1};
   }
@@ -177,7 +179,7 @@ class MegatronReader {
       if (saved_modules_.contains(key)) key = saved_modules_[key];
       if (!stored_.find(key) && i == 0) return;
       const Dims shape =
-          spelling.layer < 0 ? with_padding(box.size, 0, parameter, key) : box.size.with_leading(layers_);
+          spelling.layer < 0 ? with_padding(box.size, 0, parameter, key) : box.size.with_leading(spelling.layers);
       if (!audit_.expect(key, shape)) return;
       if (is_swift_glu(key, traits))
         fail("{} was trained in full by ms-swift, which stores its rows in an order that depends on the ranks", key);
@@ -201,7 +203,7 @@ class MegatronReader {
   const Source& stored_;
   const Description& description_;
   Projections model_;
-  int64_t layers_;
+  Stacks stacks_;
   TensorAudit audit_;
   AdapterLayout layout_ = AdapterLayout::fused;
   int64_t ranks_ = 1;

@@ -31,6 +31,7 @@ class MegatronWriter {
         unmerged_(std::make_shared<MergedSource>(adapter, description_.parameters())) {
     if (adapter_.is_dora && layout != AdapterLayout::fused)
       fail("{} is DoRA, which only --adapter-layout fused can hold", adapter_.checkpoint.name);
+    written_.images = description_.images;
     stack_modules();
     // Megatron-Bridge divides the rank among the tensor-parallel ranks.
     if (!swift()) rank_ = static_cast<int64_t>(round_up(rank_, std::lcm(sizes.tensor, sizes.expert_tensor)));
@@ -83,9 +84,8 @@ class MegatronWriter {
 
   void require_target(size_t parameter) const {
     const std::string module = module_of(name_of_parameter(parameter));
-    const std::vector<Architecture::LoraTarget>& targets = base_.architecture->lora_targets;
-    const bool listed = std::any_of(targets.begin(), targets.end(),
-                                    [&](const auto& target) { return target.megatron_module == leaf_of(module); });
+    // ms-swift adapts transformers' own tower, with other keys.
+    const bool listed = lora_target_of(*base_.architecture, module) != nullptr && !(swift() && in_tower(module));
     if (!listed && (swift() || !description_.traits[parameter].has(MB_VOCABULARY))) {
       fail("{} adapts {}, which is not a LoRA target of the {} plugin{}. Use merge-lora.", adapter_.checkpoint.name,
            module, base_.architecture->plugin_name, swift() ? " in ms-swift" : "");
@@ -195,7 +195,7 @@ class MegatronWriter {
     }
     std::set<std::string> targets;
     for (const Module& module : modules_) {
-      const std::string name = module_of(name_of_parameter(module.parameter));
+      const std::string name = full_name(description_, module_of(name_of_parameter(module.parameter)));
       const std::string parent = "*" + replaced(family_of(module_of(name)), ".transformer_layer.", ".*.") + ".";
       const bool whole = !partly_adapted.contains(leaf_of(name));
       // A canonical adapter of experts is fused, and either half's name asks for it.

@@ -65,7 +65,7 @@ class PeftReader {
         stored_(*adapter.checkpoint.stored),
         config_(adapter.checkpoint.folder),
         // Keys follow the model as it was loaded, whose names and expert layout may not be those of its files.
-        names_(fit_forms(adapter.base, adapter.base.description,
+        names_(fit_forms(adapter.base, as_loaded(adapter.base),
                          [&](const Projections& names) { return count_misfits(stored_, names, config_); })),
         audit_(stored_),
         seen_(names_.description().hf_tensors().size()) {}

@@ -21,6 +21,7 @@ Projections peft_names(const Adapter& adapter, const PeftChoices& choices) {
   const bool imported = adapter.peft_layout.has_value();
   Forms forms = imported ? adapter.peft_layout->forms : adapter.base.description.forms;
   if (!imported) std::erase_if(forms, [](const auto& form) { return !form.first.starts_with("fused_experts"); });
+  forms.try_emplace(kTransposedExperts, false);
   Description description = adapter.base.architecture->describe(
       adapter.base.settings, form_chooser({.fused_experts = choices.fused_experts}, nullptr, forms));
   if (description.forms == adapter.base.description.forms) description = adapter.base.description;
@@ -199,8 +200,10 @@ class PeftWriter {
     std::set<std::string> partly_adapted;
     for (size_t i = 0; i < adapted_.size(); ++i) {
       const std::vector<Band> bands = names_.of_tensor(i);
-      if (bands.empty() || is_raw_parameter(bands[0]) != raw_parameters) continue;
       const std::string& name = names_.tensor(i).name;
+      // PEFT would also adapt a convolution that shares a short name.
+      if (names_.tensor(i).shape.rank() > 3) partly_adapted.insert(leaf_of(module_of(name)));
+      if (bands.empty() || is_raw_parameter(bands[0]) != raw_parameters) continue;
       const std::string tail = leaf_of(module_of(name)) + (raw_parameters ? "." + leaf_of(name) : "");
       if (adapted_[i]) adapted[tail].push_back(raw_parameters ? name : module_of(name));
       // transformers builds no prediction layers.

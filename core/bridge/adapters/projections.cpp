@@ -4,6 +4,7 @@
 
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/adapter.hpp"
+#include "core/bridge/megatron_names.hpp"
 
 namespace mbridge {
 
@@ -117,6 +118,18 @@ Projections fit_forms(const ModelConfig& config, Description start,
 std::string module_of(std::string_view tensor) { return std::string(tensor.substr(0, tensor.rfind('.'))); }
 
 std::string leaf_of(std::string_view name) { return std::string(name.substr(name.rfind('.') + 1)); }
+
+const Architecture::LoraTarget* lora_target_of(const Architecture& architecture, const std::string& module) {
+  const std::string name = std::string(in_tower(module) ? kTower : "") + leaf_of(module);
+  const auto found = std::ranges::find(architecture.lora_targets, name, &Architecture::LoraTarget::megatron_module);
+  return found == architecture.lora_targets.end() ? nullptr : &*found;
+}
+
+Description as_loaded(const Model& model) {
+  Forms forms = model.description.forms;
+  const bool turned = forms.contains(kTransposedExperts) && std::exchange(forms[kTransposedExperts], false);
+  return turned ? describe_with(model, forms) : model.description;
+}
 
 std::string family_of(std::string_view name) {
   std::string family;

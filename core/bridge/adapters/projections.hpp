@@ -52,6 +52,13 @@ Projections fit_forms(const ModelConfig& config, Description start,
 std::string module_of(std::string_view tensor);
 std::string leaf_of(std::string_view name);
 
+// Null unless the plugin lets this Megatron module be adapted.
+const Architecture::LoraTarget* lora_target_of(const Architecture& architecture, const std::string& module);
+
+// PEFT adapts a loaded model, whose fused experts transformers has turned to [E, out, in] if it had to.
+constexpr const char* kTransposedExperts = "transposed_experts";
+Description as_loaded(const Model& model);
+
 // The name with a star for each number, which is the same in all layers.
 std::string family_of(std::string_view name);
 

@@ -134,7 +134,7 @@ typedef struct mb_host {
 
   /* Whether the Hugging Face files have an optional form. The answer is the user's if they asked for one; else
    * whether the files hold the tensor `sign`; else what an import recorded; else `usual`. A translation may ask too,
-   * about a part that the config does not mention. */
+   * about a part that the config does not mention. A sign may go on with the shape that it must have: "w [4, 2]". */
   int32_t (*has_form)(mb_call* call, const char* form, const char* sign, int32_t usual);
 
   /* These two return the number by which views name the tensor. */
@@ -248,8 +248,8 @@ typedef struct mb_op_definition {
 } mb_op_definition;
 
 typedef struct mb_lora_target {
-  const char* megatron_module;
-  const char* hf_modules; /* with commas between; one that holds several sections is named once for each */
+  const char* megatron_module; /* the last part of its name; for one of a vision tower, after "vision_model." */
+  const char* hf_modules;      /* with commas between; one that holds several sections is named once for each */
 } mb_lora_target;
 
 typedef struct mb_architecture {

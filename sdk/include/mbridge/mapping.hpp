@@ -38,11 +38,12 @@ class View {
     return part;
   }
 
-  View transposed() const {
+  // With an axis and the next one swapped.
+  View transposed(size_t axis = 0) const {
     View swapped = *this;
-    std::swap(swapped.size_.at(0), swapped.size_.at(1));
-    std::swap(swapped.view_.axis[0], swapped.view_.axis[1]);
-    std::swap(swapped.view_.step[0], swapped.view_.step[1]);
+    std::swap(swapped.size_.at(axis), swapped.size_.at(axis + 1));
+    std::swap(swapped.view_.axis[axis], swapped.view_.axis[axis + 1]);
+    std::swap(swapped.view_.step[axis], swapped.view_.step[axis + 1]);
     return swapped;
   }
 
@@ -102,6 +103,15 @@ class Scope : public Call {
     return inner;
   }
   int64_t layer_index() const { return layer_index_; }
+
+  // These begin a block of a vision tower, or of what turns its results into tokens. Each is a unit of recomputation,
+  // and a recipe freezes the two kinds apart.
+  Scope part_of_tower(const std::string& hf_prefix, const std::string& megatron_prefix) const {
+    return at(hf_prefix, megatron_prefix).marked("tower");
+  }
+  Scope part_of_aligner(const std::string& hf_prefix, const std::string& megatron_prefix) const {
+    return at(hf_prefix, megatron_prefix).marked("aligner");
+  }
 
   // The residual stream, which each block reads and adds to. All scopes of a model share it.
   Value& hidden() const { return *hidden_; }
@@ -193,6 +203,11 @@ class Scope : public Call {
   }
 
  private:
+  Scope marked(const char* marker) const {
+    op(marker);
+    return *this;
+  }
+
   static int32_t checked(int32_t result) {
     if (result < 0) throw std::runtime_error("the host has ended the call");
     return result;

@@ -101,15 +101,30 @@ inline ExpertParameters expert_parameters(const Scope& moe, int64_t in, bool bia
           moe.parameter({"experts.linear_fc2.weight", {experts, in, width}, Split::columns, kFlags})};
 }
 
+// Whether fused experts are [E, in, out]. Only a shape tells, and at least one of the two is not square.
+inline bool has_transposed_experts(const Scope& moe, const std::string& first_name, const Shape& first,
+                                   const Shape& second) {
+  const bool first_is_square = first[1] == first[2], any_is_square = first_is_square || second[1] == second[2];
+  const Shape& shape = first_is_square ? second : first;
+  const std::string sign = (first_is_square ? "experts.down_proj" : first_name) + " " +
+                           Setting(Setting::List{shape[0], shape[2], shape[1]}).show();
+  // transformers 5 transposes only what does not fit.
+  return moe.has_form("transposed_experts", sign, !any_is_square);
+}
+
 // Files hold a tensor for each expert and projection, or two for all of them. `form` names that choice.
-inline Mlp routed_experts(const Scope& moe, int64_t in, const std::string& form) {
+inline Mlp routed_experts(const Scope& moe, int64_t in, const std::string& form, bool usually_transposed = false) {
   const auto [first, second] = expert_parameters(moe, in, false);
   const int64_t width = moe.size("moe_ffn_hidden_size");
   const std::vector<std::string> parts = first_projections(moe);
   Mlp experts{{moe, {first}}, {moe, {second}}};
-  if (moe.has_form(form, "experts.down_proj", false)) {
-    moe.pair(moe.tensor(parts.size() == 2 ? "experts.gate_up_proj" : "experts.up_proj", first.size()), first);
-    moe.pair(moe.tensor("experts.down_proj", second.size()), second);
+  if (moe.has_form(form, "experts.down_proj", usually_transposed)) {
+    const std::string first_name = parts.size() == 2 ? "experts.gate_up_proj" : "experts.up_proj";
+    const bool transposed = usually_transposed && has_transposed_experts(moe, first_name, first.size(), second.size());
+    for (const auto& [name, parameter] : {std::pair{first_name, first}, {"experts.down_proj", second}}) {
+      const View as_stored = transposed ? parameter.transposed(1) : parameter;
+      moe.pair(moe.tensor(name, as_stored.size()), as_stored);
+    }
     return experts;
   }
   const auto name = [](int64_t expert, const std::string& part) {
@@ -158,6 +173,7 @@ struct MoeNames {
   std::string fused_form = "fused_experts";  // the user's choice applies to every form that starts so
   std::string shared = "shared_experts.";
   std::string shared_gate = "shared_expert_gate";
+  bool usually_transposed = false;  // the family's gated experts were published fused, as [E, in, out]
 };
 
 inline std::optional<Mlp> shared_expert(const Scope& moe, const MoeNames& hf = {}) {
@@ -191,7 +207,7 @@ inline void moe(const Scope& layer, const MoeNames& hf = {}) {
     narrow.emplace(linear(s, "fc1_latent_proj", "fc1_latent_proj", {latent.count(), hidden}));
     widen.emplace(linear(s, "fc2_latent_proj", "fc2_latent_proj", {hidden, latent.count()}));
   }
-  const Mlp experts = routed_experts(s, latent.otherwise(hidden).count(), hf.fused_form);
+  const Mlp experts = routed_experts(s, latent.otherwise(hidden).count(), hf.fused_form, hf.usually_transposed);
   const std::optional<Mlp> shared = shared_expert(s, hf);
 
   // Half of the shared expert runs while the rows travel to other ranks, and half while they return.

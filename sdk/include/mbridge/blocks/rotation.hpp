@@ -46,6 +46,16 @@ inline int64_t rotary_width(const Call& call, int64_t head) {
                               std::clamp(call.megatron("rotary_percent").finite(), 0.0, 1.0));
 }
 
+// Multimodal RoPE: pairs take time, row and column in turn, until the last two have had their `mrope_section`.
+inline std::vector<double> interleaved_axes(const Scope& s, int64_t pairs) {
+  std::vector<double> axes(pairs, op::kTime);
+  for (const int axis : {1, 2}) {
+    const int64_t end = std::min(pairs, 3 * s.megatron("mrope_section/" + std::to_string(axis)).count(0));
+    for (int64_t i = axis; i < end; i += 3) axes[i] = axis;
+  }
+  return axes;
+}
+
 // Whatever the model's `position_embedding_type` does to a query or a key.
 inline Value encode_positions(const Scope& s, Value x, int64_t head) {
   const Setting type = s.megatron("position_embedding_type");
@@ -53,10 +63,12 @@ inline Value encode_positions(const Scope& s, Value x, int64_t head) {
   const int64_t width = rotary_width(s, head);
   if (type == "yarn" && width == head)
     return op::rope(s, x, yarn_rotation(s, width, "yarn_", s.has("yarn_correction_range_round_to_int")));
-  if (type != "rope" || s.megatron("no_rope_freq").given()) return s.op("this kind of position embedding");
+  if ((type != "rope" && type != "mrope") || s.megatron("no_rope_freq").given())
+    return s.op("this kind of position embedding");
 
   op::Rotation rotation = plain_rotation(s, width);
   rotation.interleaved = s.has("rotary_interleaved");
+  if (type == "mrope") rotation.axes = interleaved_axes(s, std::ssize(rotation.frequencies));
   const double llama3_factor = s.has("rope_scaling") ? s.megatron("rope_scaling_factor").real() : 1;
   const double linear_factor = s.megatron("seq_len_interpolation_factor").otherwise(1).real();
   for (double& frequency : rotation.frequencies) {
