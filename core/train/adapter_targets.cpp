@@ -7,6 +7,8 @@
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/megatron_layout.hpp"
 #include "core/bridge/adapters/merge_kernel.hpp"
+#include "core/bridge/megatron_names.hpp"
+#include "core/train/freezing.hpp"
 #include "core/train/random_weights.hpp"
 
 namespace mbridge::train {
@@ -19,13 +21,10 @@ using Target = Architecture::LoraTarget;
 constexpr std::string_view kAllLinear = "all-linear";
 
 // A Megatron name gives one pair of factors to the whole matrix, and a Hugging Face name one to its projection.
-std::set<Sections> sections_named(const std::string& name, const Parameter& parameter, const Target& target) {
-  const std::string module = module_of(parameter.name);
+std::set<Sections> sections_named(const std::string& name, const std::string& module, const Parameter& parameter,
+                                  const Target& target) {
   const size_t count = parameter.sections.size();
-  const auto names = [&](const std::string& whole) {
-    return fnmatch(name.c_str(), whole.c_str(), 0) == 0 || whole.ends_with("." + name);
-  };
-  if (names(module)) return {{0, count}};
+  if (fnmatch(name.c_str(), module.c_str(), 0) == 0 || module.ends_with("." + name)) return {{0, count}};
   std::set<Sections> found;
   const std::vector<std::string>& modules = target.hf_modules;
   for (size_t i = 0, end = 0; i < modules.size(); i = end) {
@@ -36,15 +35,15 @@ std::set<Sections> sections_named(const std::string& name, const Parameter& para
   return found;
 }
 
-[[noreturn]] void refuse_name(const std::string& name, const Architecture& architecture) {
+[[noreturn]] void refuse_name(const std::string& name, const Architecture& architecture, bool has_parts) {
   std::vector<std::string> known{std::string(kAllLinear)};
   for (const Target& target : architecture.lora_targets) {
-    known.push_back(target.megatron_module);
+    if (!in_tower(target.megatron_module)) known.push_back(target.megatron_module);
     std::ranges::unique_copy(target.hf_modules, std::back_inserter(known));
   }
   throw UsageError(
-      fmt::format("peft.target_modules has '{}', which matches no layer of this {} model. Its plugin knows: {}", name,
-                  architecture.model_type, list_some(known, known.size())));
+      fmt::format("peft.target_modules has '{}', which matches no {}layer of this {} model. Its plugin knows: {}", name,
+                  has_parts ? "unfrozen " : "", architecture.model_type, list_some(known, known.size())));
 }
 
 // DoRA's magnitudes start as the norms of their rows.
@@ -68,22 +67,21 @@ void add_row_norms(ComputedSource& source, const Parameter& magnitude, const Par
 
 }  // namespace
 
-std::shared_ptr<const Source> add_new_adapter(graph::Graph& graph, const Model& base, const Recipe::Peft& peft,
-                                              uint64_t seed) {
-  const std::vector<Target>& targets = base.architecture->lora_targets;
+std::shared_ptr<const Source> add_new_adapter(graph::Graph& graph, const Model& base, const Recipe& recipe) {
+  const Recipe::Peft& peft = recipe.peft;
   const bool is_dora = peft.type == "dora";
   std::set<std::string> unmatched(peft.target_modules.begin(), peft.target_modules.end());
   const auto values = std::make_shared<ComputedSource>();
   for (size_t i = 0, count = graph.parameters.size(); i < count; ++i) {
     const Parameter matrix = graph.parameters[i];
-    const auto target = std::find_if(targets.begin(), targets.end(), [&](const Target& each) {
-      return each.megatron_module == leaf_of(module_of(matrix.name));
-    });
-    if (matrix.role != graph::Role::matrix || target == targets.end()) continue;
+    const Target* target = lora_target_of(*base.architecture, module_of(matrix.name));
+    if (matrix.role != graph::Role::matrix || target == nullptr || is_frozen(graph.part_of(matrix), recipe.model))
+      continue;
     std::set<Sections> wanted;
     if (peft.target_modules.empty() && target->megatron_module != kRouter) wanted = {{0, matrix.sections.size()}};
     for (const std::string& name : peft.target_modules) {
-      std::set<Sections> found = sections_named(name, matrix, *target);
+      std::set<Sections> found =
+          sections_named(name, full_name(base.description, module_of(matrix.name)), matrix, *target);
       if (!found.empty()) unmatched.erase(name);
       wanted.merge(found);
     }
@@ -95,14 +93,15 @@ std::shared_ptr<const Source> add_new_adapter(graph::Graph& graph, const Model& 
       covered += sections;
       graph.add_adapter(i, {first, sections, peft.dim, peft.alpha / static_cast<double>(peft.dim)}, is_dora);
       const graph::LowRank& added = graph.parameters[i].adapters.back();
-      for (const size_t factor : {added.left, added.right}) add_random_factor(*values, graph.parameters[factor], seed);
+      for (const size_t factor : {added.left, added.right})
+        add_random_factor(*values, graph.parameters[factor], recipe.train.seed);
       if (is_dora) add_row_norms(*values, graph.parameters[*added.magnitude], matrix, first, base.parameters);
     }
     if (is_dora && matrix.has_experts && covered > 0 && covered < matrix.sections.size())
       throw UsageError(
           fmt::format("DoRA on experts must adapt all projections of {}, or none", module_of(matrix.name)));
   }
-  if (!unmatched.empty()) refuse_name(*unmatched.begin(), *base.architecture);
+  if (!unmatched.empty()) refuse_name(*unmatched.begin(), *base.architecture, graph.images.has_value());
   if (values->tensors().empty())
     fail("the plugin {} has no LoRA targets in this model", base.architecture->plugin_name);
   return values;

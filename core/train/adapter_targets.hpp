@@ -7,7 +7,6 @@
 namespace mbridge::train {
 
 // Adds a new adapter to the graph. Returns its first values, with which the model computes what it did before.
-std::shared_ptr<const Source> add_new_adapter(graph::Graph& graph, const Model& base, const Recipe::Peft& peft,
-                                              uint64_t seed);
+std::shared_ptr<const Source> add_new_adapter(graph::Graph& graph, const Model& base, const Recipe& recipe);
 
 }  // namespace mbridge::train

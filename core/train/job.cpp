@@ -7,6 +7,7 @@
 #include "core/train/adapter_bridge.hpp"
 #include "core/train/adapter_targets.hpp"
 #include "core/train/carried_files.hpp"
+#include "core/train/freezing.hpp"
 #include "core/train/random_weights.hpp"
 #include "core/train/resuming.hpp"
 
@@ -69,6 +70,7 @@ std::string sample_of(const Checkpoint& checkpoint) {
 
 void require_trainable(const Job& job) {
   const Recipe::Model& keys = job.recipe.model;
+  require_no_frozen_adapter(job.graph, keys);
   if (const Json& dropout = member(job.model.settings, "attention_dropout"); truthy(dropout) && !keys.attention_dropout)
     fail("{} has attention_dropout {}, and mbridge has none. Set model.attention_dropout=0 to train without.",
          job.model.origin, show(dropout));
@@ -218,10 +220,12 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   if (!model.parameters) model.parameters = random_parameters(graph, model, recipe.train.seed);
   Job job{std::move(recipe), std::move(model), std::move(graph), dtype, std::make_shared<ComputedSource>()};
 
+  require_sound_freezing(job.graph, job.recipe.model);
   job.trains_adapter = resumed ? is_adapter(*resumed) : job.recipe.trains_adapter();
   for (graph::Parameter& parameter : job.graph.parameters)
-    parameter.trainable =
-        !job.trains_adapter && parameter.role != graph::Role::steering && parameter.role != graph::Role::carried;
+    parameter.trainable = !job.trains_adapter && parameter.role != graph::Role::steering &&
+                          parameter.role != graph::Role::carried &&
+                          !is_frozen(job.graph.part_of(parameter), job.recipe.model);
   const Recipe::Peft& peft = job.recipe.peft;
   std::shared_ptr<const Adapter> adapter;
   if (job.trains_adapter && (resumed || !peft.adapter.empty())) {
@@ -233,8 +237,7 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   if (resumed) {
     resume(job, *resumed);
   } else if (job.trains_adapter) {
-    job.values = adapter ? add_stored_adapter(job.graph, adapter)
-                         : add_new_adapter(job.graph, job.model, peft, job.recipe.train.seed);
+    job.values = adapter ? add_stored_adapter(job.graph, adapter) : add_new_adapter(job.graph, job.model, job.recipe);
   }
   job.recipe.optimizer.lr = job.recipe.learning_rate();
   job.weights_sample = sample_of(job.model.checkpoint) + (adapter ? sample_of(adapter->checkpoint) : "");

@@ -66,9 +66,9 @@ uint64_t bytes_of_a_save(const Job& job) {
   for (const graph::Parameter& parameter : job.graph.parameters) {
     const int weights = job.trains_adapter ? 4 : size_of(job.dtype),
               masters = job.dtype != DType::f32 || job.trains_adapter ? 4 : 0;
-    const int each = weights * (job.recipe.checkpoint.save_safetensors ? 2 : 1) +
-                     (job.recipe.checkpoint.save_optim ? masters + 8 : 0);
-    if (parameter.trainable) bytes += element_count(parameter.shape) * each;
+    const int stored = weights * (job.recipe.checkpoint.save_safetensors ? 2 : 1);
+    const int each = stored + (job.recipe.checkpoint.save_optim ? masters + 8 : 0);
+    bytes += element_count(parameter.shape) * (parameter.trainable ? each : job.trains_adapter ? 0 : stored);
   }
   return bytes;
 }

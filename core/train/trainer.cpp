@@ -143,7 +143,9 @@ void Trainer::update(double squares, int64_t step, double learning_rate) {
   executor.write(squares_of(executor),
                  [&](std::byte* out) { *reinterpret_cast<float*>(out) = static_cast<float>(squares); });
   for (const Pool& pool : weights.pools()) {
-    if (!pool.trainable) continue;
+    // A run without images never computes with a tower, so weight decay must not wear it down.
+    const bool is_idle = runtime.bounds.patches == 0 && job.graph.segments[pool.segment].part != graph::Part::language;
+    if (!pool.trainable || is_idle) continue;
     const auto part = [&](State state) { return weights.updated_part(pool, state); };
     const auto single = [](double value) { return static_cast<float>(value); };
     executor.run(ops::AdamW{part(State::value), part(State::remainder), part(State::gradient), part(State::mean),

@@ -173,6 +173,14 @@ def test_ready_recipes(user, family, job):
     assert (bool(recipe["model.config"]), bool(recipe["peft.type"])) == (job == "pretrain", job == "lora")
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe"])
+@pytest.mark.parametrize("job", ["sft", "lora"])
+def test_ready_recipes_with_images(user, family, job):
+    recipe = user.run("recipe", ROOT / "recipes" / family / f"{job}.yaml", "dataset.path=a", "checkpoint.save=b")
+    assert recipe["model.freeze_vision_model"]
+    assert bool(recipe["peft.type"]) == recipe["model.freeze_vision_projection"] == (job == "lora")
+
+
 def test_the_manual_has_every_key_with_its_default_and_help(user):
     described = re.findall(r"^  ([\w.]+)=?(.*)\n +(.*)\n", user.run("keys"), re.MULTILINE)
     assert {key for key, _, _ in described} == set(user.run("recipe", *LEAST))
