@@ -49,6 +49,18 @@ TRANSPOSED: Config = COMMON | {
     "num_experts_per_tok": 4,
     "tie_word_embeddings": False,
 }
+VISION: Config = {
+    "model_type": "qwen3_vl_moe",
+    "tie_word_embeddings": False,
+    "text_config": MOE | {"model_type": "qwen3_vl_moe_text", "vocab_size": 8192},
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "out_hidden_size": 2048,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
 MANY_EXPERTS: Config = MOE | {
     "vocab_size": 256,
     "hidden_size": 32,
@@ -83,14 +95,39 @@ def layer_shapes(config: Config) -> Shapes:
             }
         return shapes
     shapes |= {"self_attn.q_norm.weight": [head], "self_attn.k_norm.weight": [head]}
-    if config["model_type"] == "qwen3":
+    if "num_experts" not in config:
         return shapes | mlp_shapes("mlp.", hidden, config["intermediate_size"])
+    if config["model_type"] == "qwen3_vl_moe_text":
+        experts, width = config["num_experts"], config["moe_intermediate_size"]
+        shapes |= {"mlp.experts.gate_up_proj": [experts, hidden, 2 * width], "mlp.gate.weight": [experts, hidden]}
+        return shapes | {"mlp.experts.down_proj": [experts, width, hidden]}
     for expert in range(config["num_experts"]):
         shapes |= mlp_shapes(f"mlp.experts.{expert}.", hidden, config["moe_intermediate_size"])
     return shapes | {"mlp.gate.weight": [config["num_experts"], hidden]}
 
 
+def tower_shapes(config: Config) -> Shapes:
+    hidden, width, out = (config[key] for key in ("hidden_size", "intermediate_size", "out_hidden_size"))
+    block = {"norm1": [hidden], "attn.qkv": [3 * hidden, hidden], "attn.proj": [hidden, hidden], "norm2": [hidden]}
+    block |= {"mlp.linear_fc1": [width, hidden], "mlp.linear_fc2": [hidden, width]}
+    merger = {"norm": [4 * hidden], "linear_fc1": [4 * hidden, 4 * hidden], "linear_fc2": [out, 4 * hidden]}
+    groups = {f"blocks.{i}": block for i in range(config["depth"])} | {"merger": merger | {"norm": [hidden]}}
+    groups |= {f"deepstack_merger_list.{i}": merger for i in range(len(config["deepstack_visual_indexes"]))}
+    groups |= {"patch_embed": {"proj": [hidden, 3, 2, 16, 16]}}
+    return {"model.visual.pos_embed.weight": [2304, hidden]} | {
+        f"model.visual.{group}.{name}.{kind}": shape if kind == "weight" else shape[:1]
+        for group, modules in groups.items()
+        for name, shape in modules.items()
+        for kind in ("weight", "bias")
+    }
+
+
 def shards(config: Config) -> Iterator[Shapes]:
+    if "vision_config" in config:
+        yield tower_shapes(config["vision_config"])
+        for shapes in shards(config["text_config"] | {"tie_word_embeddings": config["tie_word_embeddings"]}):
+            yield {name.replace("model.", "model.language_model."): shape for name, shape in shapes.items()}
+        return
     table = [config["vocab_size"], config["hidden_size"]]
     head = {} if config["tie_word_embeddings"] else {"lm_head.weight": table}
     yield {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]} | head
@@ -126,8 +163,9 @@ def write_model(folder: Path, config: Config, sparse: bool = False) -> Path:
     folder.mkdir(parents=True)
     filling = None if sparse else noise()
     index: dict[str, str] = {}
-    for number, shapes in enumerate(shards(config), 1):
-        name = f"model-{number:05}-of-{config['num_hidden_layers'] + 1:05}.safetensors"
+    files = list(shards(config))
+    for number, shapes in enumerate(files, 1):
+        name = f"model-{number:05}-of-{len(files):05}.safetensors"
         write_safetensors(folder / name, shapes, filling)
         index |= dict.fromkeys(shapes, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))

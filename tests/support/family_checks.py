@@ -1,6 +1,7 @@
 """The checks that every family must pass. Each takes the folder of a Hugging Face model."""
 
 import shutil
+from pathlib import Path
 
 import hf_files
 import training
@@ -11,12 +12,11 @@ class FamilyChecks:
         self.mbridge, self.get_megatron, self.folder = mbridge, get_megatron, folder
 
     def imported(self, hf):
-        """The checkpoint, and the Megatron-LM arguments that we give for it."""
+        """The checkpoint, and the Megatron-LM arguments that we give for it if it is of a text model."""
         checkpoint = self.folder / "imported"
-        report = self.mbridge.json(
-            "import", "--hf-model", hf, "--megatron-path", checkpoint, "--megatron-args", "--overwrite"
-        )
-        return checkpoint, report["megatron_args"]
+        flags = [] if isinstance(hf, Path) and hf_files.takes_images(hf) else ["--megatron-args"]
+        report = self.mbridge.json("import", "--hf-model", hf, "--megatron-path", checkpoint, "--overwrite", *flags)
+        return checkpoint, report.get("megatron_args")
 
     def exported(self, checkpoint, *options):
         self.mbridge(

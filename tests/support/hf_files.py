@@ -31,11 +31,16 @@ def edit_config(folder: Path, drop=(), **changes):
     (folder / "config.json").write_text(json.dumps(values))
 
 
+def takes_images(folder: Path):
+    return config(folder)["model_type"].startswith("qwen3_vl")
+
+
 def load(folder: Path):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    auto = transformers.AutoModelForImageTextToText if takes_images(folder) else transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
-    mtp = (f"model.layers.{model.config.num_hidden_layers}.", "mtp.")  # transformers builds none
+    mtp = (f"model.layers.{model.config.get_text_config().num_hidden_layers}.", "mtp.")  # transformers builds none
     unexpected = [name for name in report["unexpected_keys"] if not name.startswith(mtp)]
     assert not (report["missing_keys"] or report["mismatched_keys"] or unexpected), report
     return model.eval()
