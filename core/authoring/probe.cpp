@@ -14,7 +14,18 @@ using graph::Role;
 
 // Two samples of packed documents. The longest crosses the chunks of 64 tokens in which recurrences are usually run.
 const std::array<std::vector<int32_t>, 2> kDocuments{{{71, 5, 19}, {23, 10}}};
-constexpr train::SampleBounds kBounds{.tokens = 95, .documents = 3};
+
+// For a model that takes them, each sample's images. Their sizes are in tokens.
+struct Image {
+  int32_t first_token, rows, columns;
+};
+const std::array<std::vector<Image>, 2> kImages{{{{3, 2, 3}, {80, 1, 2}}, {{5, 3, 1}}}};
+
+train::SampleBounds bounds_of(const graph::Graph& graph) {
+  if (!graph.images) return {.tokens = 95, .documents = 3};
+  const int64_t square = graph.images->merge * graph.images->merge;
+  return {.tokens = 95, .documents = 3, .patches = 8 * square, .images = 2, .largest_image = 6 * square};
+}
 
 // With these, Adam's first moment is the gradient, and the loss is the model's own and that of its MTP layers.
 train::Recipe still_recipe() {
@@ -42,12 +53,24 @@ std::vector<float> drawn(const Source& start, const graph::Parameter& parameter,
   return values;
 }
 
-graph::Batch sample(size_t index, int64_t vocabulary) {
+void add_images(graph::Batch& batch, size_t index, const Description::Images& images) {
+  const auto merge = static_cast<int32_t>(images.merge);
+  std::ranges::replace(batch.ids, images.token, images.token == 0 ? 1 : 0);
+  for (const auto& [first_token, rows, columns] : kImages.at(index)) {
+    std::fill_n(batch.ids.begin() + first_token, rows * columns, images.token);
+    batch.grids.insert(batch.grids.end(), {1, rows * merge, columns * merge});
+    for (int64_t left = images.patch_width * rows * columns * merge * merge; left > 0; --left)
+      batch.patches.push_back(noise(index + kImages.size(), std::ssize(batch.patches)));
+  }
+}
+
+graph::Batch sample(size_t index, int64_t vocabulary, const std::optional<Description::Images>& images) {
   graph::Batch batch{.lengths = kDocuments.at(index)};
   batch.samples = {std::accumulate(batch.lengths.begin(), batch.lengths.end(), 0)};
   for (int64_t t = 0; t < batch.samples[0]; ++t)
     batch.ids.push_back(static_cast<int32_t>((noise(index, t) + 1.0) / 2 * static_cast<double>(vocabulary)));
   batch.labels = batch.shifted(batch.ids, 1, -1);
+  if (images) add_images(batch, index, *images);
   return batch;
 }
 
@@ -75,14 +98,15 @@ Probe::Probe(const Subject& subject)
 }
 
 std::unique_ptr<train::Trainer> Probe::trainer(const parallel::Layout& layout, int rank, Backend* backend) const {
-  return std::make_unique<train::Trainer>(job, layout, rank, kBounds, backend, /*validates=*/layout.ranks == 1);
+  return std::make_unique<train::Trainer>(job, layout, rank, bounds_of(job.graph), backend,
+                                          /*validates=*/layout.ranks == 1);
 }
 
 std::vector<graph::Batch> Probe::batches_of(const train::Trainer& trainer) const {
   std::vector<graph::Batch> batches;
   const parallel::Layout& layout = trainer.layout;
   for (size_t i = layout.data_rank(trainer.placement.world.own()); i < kDocuments.size(); i += layout.data())
-    batches.push_back(sample(i, count_of(job.model.settings, "vocab_size")));
+    batches.push_back(sample(i, count_of(job.model.settings, "vocab_size"), job.graph.images));
   return batches;
 }
 

@@ -287,7 +287,7 @@ FSDP = {"ddp.data_parallel_sharding_strategy": "optim_grads_params", "model.reco
 LAYOUTS = [
     ({}, "--nproc-per-node 2 --tp 2"),
     ({}, "--nproc-per-node 2 --ep 2"),
-    ({"model.recompute_granularity": "selective"}, "--nproc-per-node 4 --tp 2 --cp 2"),
+    ({"model.recompute_granularity": "selective", "model.context_parallel_size": 2}, "--nproc-per-node 4 --tp 2"),
     ({"model.num_layers_in_first_pipeline_stage": 2}, "--nproc-per-node 2 --pp 2"),
     (FSDP, "--nproc-per-node 4 --tp 2 --ep 2"),
 ]
