@@ -32,10 +32,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def random_model(folder: Path, trust_remote_code: bool) -> Any:
+def auto_class(config: Any) -> Any:
+    """A model with a vision tower is compared on text."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+
+
+def random_model(config: Any, trust_remote_code: bool) -> Any:
     """transformers starts norms at one and biases at zero, which would hide a mix-up among them."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code).float()
+    model = auto_class(config).from_config(config, trust_remote_code=trust_remote_code).float()
     for tensor in model.state_dict().values():
         if tensor.is_floating_point() and tensor.numel():
             tensor.add_(torch.randn_like(tensor), alpha=tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.1)
@@ -57,14 +62,15 @@ def main() -> int:
 
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=arguments.trust_remote_code)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            model = auto_class(config).from_pretrained(
                 folder, dtype=torch.float32, trust_remote_code=arguments.trust_remote_code
             )
         else:
-            model = random_model(folder, arguments.trust_remote_code)
+            model = random_model(config, arguments.trust_remote_code)
             model.save_pretrained(scratch / "model")
             folder = Path(shutil.copyfile(folder / "config.json", scratch / "model/config.json")).parent
         tokens = torch.randint(model.get_input_embeddings().num_embeddings, (2, 80))

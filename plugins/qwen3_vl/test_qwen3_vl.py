@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import hf_files
 import peft_files
+import rl_runs
 import training
 import vision_models
 
@@ -314,6 +315,20 @@ def test_gradients_in_lower_precision_are_close(save, new_run, rows, precision, 
     exact = training.all_gradients(new_run(hf, keys, rows, "exact").train())
     rough = training.all_gradients(new_run(hf, keys | {"mixed_precision": precision}, rows).train())
     assert 0 < (rough - exact).norm() < share * exact.norm()
+
+
+def test_grpo_takes_text_and_refuses_images(save, new_run, rows, tmp_path):
+    hf, keys = save("dense"), rl_runs.grpo_keys(tmp_path)
+    assert all(norm > 0 for norm in new_run(hf, keys, rl_runs.prompts()).train().metrics("grad_norm"))
+    new_run(hf, keys, rows, "images").refuses(naming="algorithm=grpo takes only text")
+
+
+def test_quantising_leaves_the_tower_plain(save, mbridge, tmp_path):
+    hf = save("dense", text={"hidden_size": 128}, vision={"out_hidden_size": 128})
+    mbridge("export", "--megatron-path", hf, "--hf-path", tmp_path / "fp8", "--quantize", "fp8")
+    encoded = [name for name, tensor in hf_files.tensors(tmp_path / "fp8").items() if tensor.element_size() == 1]
+    assert encoded and not any("visual" in name for name in encoded)
+    assert "model.visual.blocks.0.attn.qkv" in str(hf_files.config(tmp_path / "fp8")["quantization_config"])
 
 
 def test_refuses_by_name(save, new_run, hf_model, mbridge, rows, tmp_path):

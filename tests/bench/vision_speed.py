@@ -38,11 +38,12 @@ class VisionWork:
         return {"model_type": self.model_type, "image_token_id": 8000, "text_config": text, "vision_config": tower}
 
 
-TEXT_2B = decoder("", 8192, 2048, 4, 16, 8, intermediate_size=6144)
+# A seventh of the 2B model: of its layers, and of its vocabulary, so that the head keeps its share of the work.
+TEXT_2B = decoder("", 21760, 2048, 4, 16, 8, intermediate_size=6144)
 TOWER_2B = {"depth": 4, "hidden_size": 1024, "intermediate_size": 4096}
 WORKS = {
-    "qwen3_vl_2b_4+4layer_v8k": VisionWork("qwen3_vl", TEXT_2B, TOWER_2B),
-    "qwen3_vl_2b_4+4layer_v8k_lora": VisionWork("qwen3_vl", TEXT_2B, TOWER_2B, lora=16),
+    "qwen3_vl_2b_4+4layer_v22k": VisionWork("qwen3_vl", TEXT_2B, TOWER_2B),
+    "qwen3_vl_2b_4+4layer_v22k_lora": VisionWork("qwen3_vl", TEXT_2B, TOWER_2B, lora=16),
     "qwen3_vl_30b_a3b_2+1layer_32e_v8k": VisionWork(
         "qwen3_vl_moe", SMALL_QWEN3_MOE | {"num_experts": 32}, {"depth": 2}
     ),

@@ -21,6 +21,7 @@ constexpr std::array kShapingKeys{"model_type",          "num_hidden_layers",   
 // Some have several spellings, which differ between models and between releases of transformers.
 const Json& setting(const Json& config, std::string_view key) {
   if (!member(config, key).is_null()) return member(config, key);
+  if (config.contains("text_config")) return setting(config["text_config"], key);
   if (key != "num_experts") return member(member(config, "rope_parameters"), key);
   return member(config, config.contains("num_local_experts") ? "num_local_experts" : "n_routed_experts");
 }
