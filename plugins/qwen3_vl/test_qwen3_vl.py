@@ -323,12 +323,14 @@ def test_grpo_takes_text_and_refuses_images(save, new_run, rows, tmp_path):
     new_run(hf, keys, rows, "images").refuses(naming="algorithm=grpo takes only text")
 
 
-def test_quantising_leaves_the_tower_plain(save, mbridge, tmp_path):
-    hf = save("dense", text={"hidden_size": 128}, vision={"out_hidden_size": 128})
-    mbridge("export", "--megatron-path", hf, "--hf-path", tmp_path / "fp8", "--quantize", "fp8")
-    encoded = [name for name, tensor in hf_files.tensors(tmp_path / "fp8").items() if tensor.element_size() == 1]
+def test_quantising_leaves_the_tower_plain_and_refuses_experts(save, mbridge, tmp_path):
+    hf, out = save("dense"), tmp_path / "out"
+    words = ["quantize", "--format", "fp8", "--output", out, "--hf-model"]
+    mbridge.refuses(*words, save("transposed", "moe"), naming="cannot be quantised")
+    mbridge(*words, hf)
+    encoded = [name for name, tensor in hf_files.tensors(out).items() if tensor.element_size() == 1]
     assert encoded and not any("visual" in name for name in encoded)
-    assert "model.visual.blocks.0.attn.qkv" in str(hf_files.config(tmp_path / "fp8")["quantization_config"])
+    assert "model.visual.blocks.0.attn.qkv" in hf_files.config(out)["quantization_config"]["modules_to_not_convert"]
 
 
 def test_refuses_by_name(save, new_run, hf_model, mbridge, rows, tmp_path):

@@ -4,6 +4,7 @@
 
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/adapters/projections.hpp"
 #include "core/bridge/quantised/output_formats.hpp"
 
 namespace mbridge::quantised {
@@ -220,10 +221,13 @@ bool has_transposed_weights(const Description& description) {
 }
 
 std::optional<Model> unfused_for_format(const Model& model, const ConversionOptions& options) {
-  if (options.quantise.empty() || options.quantise == kSourceFormat ||
-      output_format(options.quantise, false).loader != Loader::compressed_tensors)
-    return std::nullopt;
+  if (options.quantise.empty() || options.quantise == kSourceFormat) return std::nullopt;
   const Forms& forms = model.description.forms;
+  if (forms.contains(kTransposedExperts)) {
+    fail("a {} model cannot be quantised: transformers 5.17 drops the scales of its fused experts, and loads no others",
+         model.architecture->model_type);
+  }
+  if (output_format(options.quantise, false).loader != Loader::compressed_tensors) return std::nullopt;
   const FormChooser apart = form_chooser({.fused_experts = false}, nullptr, forms);
   const auto stays = [&](const auto& form) { return apart(form.first, "", false) == form.second; };
   if (std::all_of(forms.begin(), forms.end(), stays)) return std::nullopt;
