@@ -89,7 +89,7 @@ def stored(checkpoint):
 
 
 def assert_same_run(run, expected):
-    for key in ("loss", "grad_norm"):
+    for key in ("loss", "grad_norm", "validation_loss"):
         assert run.metrics(key) == pytest.approx(expected.metrics(key), rel=2e-4), key
     training.assert_close_in_norm(run.stored(), expected.stored())
 
@@ -294,7 +294,13 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("keys", [{}, {"peft.type": "lora"}, {"model.freeze_vision_model": True}], ids=str)
+# It leaves the second step short of rows, so that a rank has an empty micro-batch.
+VALIDATED = {"dataset.validation_split": 0.25, "train.train_iters": None}
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"peft.type": "lora"}, VALIDATED | {"model.freeze_vision_model": True}], ids=["full", "lora", "frozen"]
+)
 def test_layouts_match_one_rank_and_resume(save, new_run, rows, keys):
     hf = save("transposed")
     alone = new_run(hf, KEYS | keys, rows, "alone").train()

@@ -116,7 +116,8 @@ Value scatter_rows(Pass& pass, const Value& x, const Array& slots, int64_t rows)
   });
   if (pass.runtime.recompute == Recompute::selective) {
     y.remake = [&pass, slots, saved = x.saved(), extent = Extent::of(y)] {
-      const Array input = saved(), again = pass.executor.allocate(extent);
+      const Array input = saved();
+      Array again = pass.executor.allocate(extent);
       pass.executor.run(ops::Dispatch{input, slots, again});
       return again;
     };
@@ -143,7 +144,8 @@ Value gather_rows(Pass& pass, const Value& x, const Group& group) {
   gather(pass, group, x, y);
   pass.on_backward(y, [&pass, &group, port = x.port()](const Array& dy) { give_sum(pass, group, dy, port); });
   y.remake = [&pass, &group, saved = x.saved(), extent = Extent::of(y)] {
-    const Array own = saved(), all = pass.executor.allocate(extent);
+    const Array own = saved();
+    Array all = pass.executor.allocate(extent);
     gather(pass, group, own, all);
     return all;
   };
