@@ -1,5 +1,6 @@
 #include "apps/mbridge/merge_lora.hpp"
 #include "core/base/log.hpp"
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/watch.hpp"
 #include "core/formats/run_folder.hpp"
 
@@ -62,7 +63,7 @@ class Export {
   using Time = std::chrono::steady_clock::time_point;
 
   void export_adapter(const Checkpoint& checkpoint, Time start, Team& team) const {
-    const Model base = describe_base(checkpoint, model_options_, registry_);
+    const Model base = fitted_base(describe_base(checkpoint, model_options_, registry_), checkpoint);
     const auto adapter = open_adapter(checkpoint, base, flags_.adapter_flags.options(model_options_, options_.output));
     PeftChoices choices{.fused_experts = model_options_.fused_experts};
     if (!flags_.peft_version.empty()) choices.swaps_expert_factors = flags_.peft_version == "0.18";

@@ -1,6 +1,7 @@
 #include "apps/mbridge/running.hpp"
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/train/data/tokenizer.hpp"
 #include "core/train/generation.hpp"
 
@@ -46,6 +47,7 @@ std::vector<int32_t> encode(const Flags& flags, train::Tokenizer& tokenizer) {
 int run(Flags& flags) {
   const Registry registry(flags.common.plugin_paths);
   const Model model = flags.open(registry);
+  require_language_model(model, "generate");
   const Path folder = flags.tokenizer.empty() ? flags.tokenizer_folder
                                               : locate({.name = flags.tokenizer, .need = Need::side_files}).folder;
   if (folder.empty()) fail("{} carries no tokenizer. Name one with --tokenizer.", flags.name);

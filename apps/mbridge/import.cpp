@@ -1,4 +1,5 @@
 #include "apps/mbridge/merge_lora.hpp"
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/training_arguments.hpp"
 
 namespace mbridge::app {
@@ -18,7 +19,7 @@ int import_adapter(const Flags& flags, Team& team) {
   const auto start = std::chrono::steady_clock::now();
   const Registry registry(flags.common.plugin_paths);
   Checkpoint checkpoint = open_adapter_checkpoint(flags.adapter, flags.common);
-  const Model base = open_base(flags.source, flags, flags.model.options(), registry);
+  const Model base = fitted_base(open_base(flags.source, flags, flags.model.options(), registry), checkpoint);
   ConversionOptions options = flags.options();
   const auto adapter =
       open_adapter(std::move(checkpoint), base, flags.adapter_flags.options(flags.model.options(), options.output));

@@ -1,5 +1,4 @@
 #include "apps/mbridge/running.hpp"
-#include "core/bridge/settings.hpp"
 #include "core/train/token_files.hpp"
 
 namespace mbridge::app {
@@ -24,8 +23,9 @@ int run(Flags& flags) {
   require_replaceable(flags);
   const Registry registry(flags.common.plugin_paths);
   const Model model = flags.open(registry);
+  train::require_known_padding(model, flags.tokens);
   train::write_logits(model, flags.dtype(model), *flags.backend(), batch, flags.output);
-  const Json shape = {batch.lengths.size(), batch.lengths[0], count_of(model.settings, "vocab_size")};
+  const Json shape = train::shape_of_logits(model, batch);
   print_result(
       flags.common.json
           ? dump_json({{"output", flags.output}, {"shape", shape}, {"computed_in", name_of(flags.dtype(model))}})

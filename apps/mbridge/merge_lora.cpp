@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/run_config.hpp"
 
 namespace mbridge::app {
@@ -66,6 +67,7 @@ Model open_base(const std::string& name, const ConversionFlags& flags, ModelOpti
 }
 
 void Merge::run(Team& team, const JobReport& report) && {
+  base = fitted_base(std::move(base), adapter);
   const std::shared_ptr<const Adapter> opened = open_adapter(std::move(adapter), base, adapter_options);
   options.recorded["adapter"] = opened->record;
   const Model merged = merged_model(std::move(base), opened, adapter_options);

@@ -1,6 +1,7 @@
 #include "apps/mbridge/running.hpp"
 
 #include "core/backends/open_backend.hpp"
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/train/carried_files.hpp"
 #include "core/train/inference.hpp"
 
@@ -33,7 +34,9 @@ Model RunningFlags::open(const Registry& registry) {
   tokenizer_folder = opened.checkpoint.hf_folder;
   if (adapter.empty()) return opened;
   const AdapterOptions adapter_options = adapter_flags.options(options, {});
-  const auto applied = open_adapter(open_adapter_checkpoint(adapter, common), opened, adapter_options);
+  Checkpoint stored = open_adapter_checkpoint(adapter, common);
+  opened = fitted_base(std::move(opened), stored);
+  const auto applied = open_adapter(std::move(stored), opened, adapter_options);
   tokenizer_folder = train::tokenizer_folder_of(opened, &applied->checkpoint);
   return merged_model(std::move(opened), applied, adapter_options);
 }

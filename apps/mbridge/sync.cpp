@@ -1,6 +1,7 @@
 #include "apps/mbridge/merge_lora.hpp"
 #include "core/base/interrupt.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/train/servers/servers.hpp"
 
 namespace mbridge::app {
@@ -56,6 +57,7 @@ int run(const Flags& flags) {
     return whole;
   };
   const Model model = flags.adapter.empty() ? open_whole() : open_base(flags.source, flags, model_options, registry);
+  require_language_model(model, "sync");
   std::shared_ptr<const Adapter> adapter;
   if (!flags.adapter.empty()) {
     adapter = open_adapter(open_adapter_checkpoint(flags.adapter, flags.common), model,

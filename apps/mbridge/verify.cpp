@@ -2,6 +2,7 @@
 #include "core/backends/open_backend.hpp"
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/verification.hpp"
 #include "core/train/logit_comparison.hpp"
 #include "core/train/token_files.hpp"
@@ -40,6 +41,7 @@ std::optional<LogitComparison> compare_logits(const Flags& flags, const Checkpoi
     theirs = open(second, first);
     for (const Model* model : {&*ours, &*theirs}) const graph::Graph runs(*model->architecture, model->description);
     if (ours->settings["vocab_size"] != theirs->settings["vocab_size"]) fail("the vocabularies differ in size");
+    if (label_count(ours->settings) != label_count(theirs->settings)) fail("the heads differ in their labels");
   } catch (const Error& error) {
     if (batch) throw;
     log::warning("the logits are not compared: {}", error.what());

@@ -2,6 +2,7 @@
 
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/projections.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/formats/hf_weights.hpp"
 #include "core/graph/device/ops.hpp"
 
@@ -35,12 +36,13 @@ Subject::Subject(const CheckRequest& request) : LoadedPlugin(request.library) {
   require_handled(plugin(), request.hf_model / kConfigFile);
   if (open_hf_weights(request.hf_model).source) {
     model = open_model(open_checkpoint({.name = request.hf_model.string()}), {.drop_mtp = request.drop_mtp}, registry);
-    return;
+  } else {
+    static_cast<ModelConfig&>(model) = ModelConfig::read(request.hf_model / kConfigFile, registry);
+    model.forget_quantisation();
+    if (request.drop_mtp) model.drop_mtp();
+    model.description = describe_with(model, {});
   }
-  static_cast<ModelConfig&>(model) = ModelConfig::read(request.hf_model / kConfigFile, registry);
-  model.forget_quantisation();
-  if (request.drop_mtp) model.drop_mtp();
-  model.description = describe_with(model, {});
+  require_language_model(model, "plugins check");
 }
 
 int64_t Subject::elements() const {

@@ -1,6 +1,7 @@
 #include "core/bridge/inspection.hpp"
 
 #include "core/bridge/adapters/jobs.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/formats/torch_dist_reader.hpp"
 
@@ -41,7 +42,8 @@ void add_saved_layout(const Checkpoint& checkpoint, Json& report) {
 
 void add_model(const Model& model, Json& report) {
   report["model_type"] = model.architecture->model_type;
-  report["architecture"] = model.architecture->hf_class;
+  report["architecture"] =
+      label_count(model.settings) > 0 ? classifier_class(*model.architecture) : model.architecture->hf_class;
   report["plugin"] = model.architecture->plugin_name;
   if (model.decoded) report["quantised_weights"] = model.decoded->weights_by_scheme();
   // Without padding, replicas and copies.
@@ -49,8 +51,8 @@ void add_model(const Model& model, Json& report) {
   for (const TensorInfo& parameter : model.description.parameters()) elements += element_count(parameter.shape);
   report["parameters"] = elements;
   Json& sizes = report["sizes"] = {{"vocab_size", model.settings["vocab_size"]}};
-  for (const char* key :
-       {"num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "num_moe_experts", "mtp_num_layers"}) {
+  for (const char* key : {"num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "num_moe_experts",
+                          "mtp_num_layers", "num_labels"}) {
     if (matters(model.settings, key) && truthy(model.settings[key])) sizes[key] = model.settings[key];
   }
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "core/bridge/checkpoint.hpp"
 #include "core/bridge/mapped_source.hpp"
 #include "core/bridge/model_config.hpp"
@@ -39,6 +41,10 @@ struct Model : ModelConfig {
   // Pairs of stored values that Megatron keeps as one, and that must therefore be equal.
   std::vector<std::pair<size_t, size_t>> stored_copies;
   void require_equal_copies(int threads) const;  // reads them
+
+  // Once it has been reshaped: the parameters that lack values, and the size of the checkpoint's own vocabulary.
+  std::set<std::string> unfilled;
+  std::optional<int64_t> stored_vocabulary;
 
   // The tensors of a Hugging Face checkpoint of the model.
   std::shared_ptr<MappedSource> hf_view() const;

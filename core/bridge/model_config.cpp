@@ -3,12 +3,14 @@
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/settings.hpp"
 
 namespace mbridge {
 namespace {
 
 constexpr uint64_t kMaxConfigBytes = 16 << 20;
+constexpr const char* kScoreForm = "score_head";
 
 std::string as_lines(const std::vector<std::string>& problems) {
   std::string text;
@@ -110,6 +112,12 @@ void ModelConfig::translate(const FormChooser& choose) {
   std::vector<std::string> refusals;
   try {
     raw_settings = architecture->translate(hf, kMegatron, refusals, remembering);
+    // ms-swift may save a head under the language model's class.
+    const Json& classes = member(hf, "architectures");
+    if (choose && classes == Json::array({architecture->hf_class}) && choose(kScoreForm, kScoreTensor, false))
+      forms[kScoreForm] = true;
+    if (names_a_classifier(hf) || forms.contains(kScoreForm)) translate_head(hf, raw_settings);
+    label_count(raw_settings);
     if (refusals.empty()) settings = normalised(raw_settings);
   } catch (const Error& error) {
     if (refusals.empty()) fail("in {}, {}", origin, error.what());
@@ -126,7 +134,8 @@ ModelConfig ModelConfig::read(const Path& file, const Registry& registry, const 
   config.translate(choose);
   const Json& classes = member(config.hf, "architectures");
   if (truthy(member(config.hf, "auto_map")) && classes.is_array() &&
-      std::count(classes.begin(), classes.end(), config.architecture->hf_class) == 0) {
+      std::count(classes.begin(), classes.end(), config.architecture->hf_class) == 0 &&
+      std::count(classes.begin(), classes.end(), classifier_class(*config.architecture)) == 0) {
     fail(
         "{} names the class {}, whose own code may compute something else than {}. If it does not, put that name in "
         "architectures.",
@@ -143,6 +152,8 @@ ModelConfig ModelConfig::infer(const SavedSettings& saved, int64_t vocabulary, c
   }
   Json wanted = settled(saved, saved.values, nullptr);
   wanted["vocab_size"] = vocabulary;
+  const int64_t labels = label_count(wanted);
+  if (labels > 0) wanted["task_type"] = "causal_lm";  // plugins translate the language model
 
   ModelConfig config;
   config.origin = saved.origin;
@@ -174,7 +185,7 @@ ModelConfig ModelConfig::infer(const SavedSettings& saved, int64_t vocabulary, c
   require_stock_provider(saved, *config.architecture);
   config.hf["model_type"] = type;
   config.hf["architectures"] = {config.architecture->hf_class};
-  config.translate();
+  labels > 0 ? config.make_classifier(labels) : config.translate();
   return config;
 }
 
@@ -201,14 +212,30 @@ void ModelConfig::require_agreement(const SavedSettings& saved) const {
   }
 }
 
-// The plugin knows which keys say so: those that change when its translation is given no such layers.
 void ModelConfig::drop_mtp() {
-  if (!truthy(settings["mtp_num_layers"])) return;
-  Json without = settings;
-  without["mtp_num_layers"] = 0;
+  if (truthy(settings["mtp_num_layers"])) change_setting("mtp_num_layers", 0);
+}
+
+void ModelConfig::make_classifier(int64_t labels) {
+  hf["architectures"] = {classifier_class(*architecture)};
+  hf.erase("num_labels");
+  if (!member(hf, "id2label").is_object() || std::ssize(hf["id2label"]) != labels) {
+    hf["id2label"] = hf["label2id"] = Json::object();
+    for (int64_t i = 0; i < labels; ++i) {
+      hf["id2label"][std::to_string(i)] = fmt::format("LABEL_{}", i);
+      hf["label2id"][fmt::format("LABEL_{}", i)] = i;
+    }
+  }
+  translate();
+}
+
+// The plugin knows which keys say so: those that change when its translation is given the new value.
+void ModelConfig::change_setting(const std::string& key, const Json& value) {
+  Json changed = settings;
+  changed[key] = value;
   std::vector<std::string> ignored;
   const Json before = architecture->translate(settings, kHf, ignored);
-  const Json after = architecture->translate(normalised(without), kHf, ignored);
+  const Json after = architecture->translate(normalised(changed), kHf, ignored);
   apply_changes(before, after, hf);
   translate();
 }

@@ -26,6 +26,8 @@ struct ModelConfig {
   void require_agreement(const SavedSettings& saved) const;
 
   void drop_mtp();
+  void change_setting(const std::string& key, const Json& value);  // one of Megatron's, and what says so in `hf`
+  void make_classifier(int64_t labels);
 
   // The file as it was read, unless `hf` has changed since.
   std::string text() const;

@@ -1,10 +1,12 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/megatron_keys.hpp"
 #include "core/bridge/megatron_names.hpp"
 #include "core/bridge/model.hpp"
 #include "core/bridge/paired_layers.hpp"
 #include "core/bridge/rank_files.hpp"
+#include "core/bridge/reshaping.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/bridge/tokenizer.hpp"
 
@@ -50,6 +52,10 @@ void add_token_ids(Json& config, const TokenizerFacts& tokenizer, bool has_token
               list_some(unknown));
 }
 
+void take_problem_type(const SavedSettings& saved, ModelConfig& config) {
+  apply_head_record({{"problem_type", member(saved.values, "problem_type")}}, config.hf);
+}
+
 void forget_mtp(Json& values) {
   values["mtp_num_layers"] = 0;
   for (const char* key : {"hybrid_layer_pattern", "hybrid_override_pattern"}) {
@@ -73,6 +79,7 @@ void settle_config(Model& model, const SavedSettings& saved, const ModelOptions&
     const int64_t vocabulary = saved.complete() ? vocabulary_without_padding(rows, saved, tokenizer.size) : rows;
     config = ModelConfig::infer(saved, vocabulary, options.model_type, registry);
     add_token_ids(config.hf, tokenizer, !model.side_files.empty());
+    if (label_count(config.settings) > 0) take_problem_type(saved, config);
     return;
   }
   config = ModelConfig::read(folder / kConfigFile, registry, choose);
@@ -81,6 +88,14 @@ void settle_config(Model& model, const SavedSettings& saved, const ModelOptions&
          config.architecture->model_type);
   }
   if (options.drop_mtp) config.drop_mtp();
+  // A classifier's run may name only the language model that it began from.
+  if (const int64_t labels = label_count(saved.values); labels > 0 && label_count(config.settings) == 0) {
+    config.make_classifier(labels);
+    take_padding_token(config, model.side_files);
+    take_problem_type(saved, config);
+    if (const Path& own = model.checkpoint.hf_folder; !own.empty())
+      apply_head_record(head_record(ModelConfig::read(own / kConfigFile, registry)), config.hf);
+  }
   config.require_agreement(saved);
   require_only_padding_cut(model, rows, saved);
   model.forget_quantisation();

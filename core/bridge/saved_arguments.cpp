@@ -154,6 +154,9 @@ SavedSettings settings_from_arguments(const Json& arguments, std::string origin)
     for (const auto& [key, value] : arguments.items()) {
       if (key.ends_with("_parallel_size") || (key == "mtp_num_layers" && from_swift)) saved.values[key] = value;
     }
+    for (const char* key : {"task_type", "num_labels", "problem_type", "new_special_tokens"}) {
+      if (truthy(member(arguments, key))) saved.values[key] = arguments[key];
+    }
     if (truthy(member(arguments, "mtp_shared_weights"))) saved.values["mtp_use_repeated_layer"] = true;
   }
   if (member(arguments, "rope_scaling").is_object()) {

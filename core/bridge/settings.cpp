@@ -27,6 +27,7 @@ bool has_layer(const Json& s, char letter, int sparse) {
 }
 
 bool always(const Json& /*settings*/) { return true; }
+bool classifies(const Json& s) { return s["task_type"] == "seq_cls"; }
 bool dense(const Json& s) { return has_layer(s, '-', 0); }
 bool moe(const Json& s) { return has_layer(s, 'E', 1); }
 bool softmax_moe(const Json& s) { return moe(s) && s["moe_router_score_function"] == "softmax"; }
@@ -60,6 +61,8 @@ const std::vector<Rule>& rules() {
       {"apply_residual_connection_post_layernorm", false, always},
       {"add_bias_linear", true, always},
       {"share_embeddings_and_output_weights", true, always},
+      {"task_type", "causal_lm", always},
+      {"num_labels", nullptr, classifies},
       {"activation_func", "gelu", always},
       {"gated_linear_unit", false, always},
       {"activation_func_clamp_value", nullptr, always},
@@ -268,6 +271,9 @@ int64_t count_of(const Json& settings, const std::string& key) {
 Json normalised(Json settings) {
   fill_defaults(settings);
   normalise_hybrid(settings);
+  // ms-swift's generative reranker is a language model, of whose logits it reads two.
+  if (settings["task_type"] == "generative_reranker") settings["task_type"] = "causal_lm";
+  if (classifies(settings)) settings["share_embeddings_and_output_weights"] = false;
   if (on(settings, "mtp_use_repeated_layer") && on(settings, "mtp_num_layers")) settings["mtp_num_layers"] = 1;
   if (Json& activation = settings["activation_func"]; activation.is_string())
     activation = split(activation.get<std::string>(), '.').back();

@@ -1,6 +1,7 @@
 #include "core/bridge/training_arguments.hpp"
 
 #include "core/base/log.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/settings.hpp"
 
 namespace mbridge {
@@ -123,6 +124,7 @@ void add_layers(const Model& model, Arguments& args) {
 std::vector<std::string> training_arguments(const Model& model, std::optional<DType> cast_to, const Path& checkpoint) {
   if (model.description.images)
     throw UsageError("--megatron-args is for text models: Megatron-LM's arguments cannot describe this vision tower");
+  require_language_model(model, "--megatron-args");
   const Json& s = model.settings;
   Arguments args(s);
   add_layers(model, args);

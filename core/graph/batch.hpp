@@ -35,6 +35,8 @@ struct Batch {
   std::vector<int32_t> grids;  // frames, rows and columns of patches, for each image in order
   std::vector<float> patches;  // a row for each
 
+  std::vector<float> targets;  // a classifier's, row by row. Its labels then only mark the tokens that are scored.
+
   static Batch largest(const Bounds& bounds);
 
   // For each token, the value of the one that lies `ahead` of it in its document.

@@ -273,6 +273,10 @@ Description Architecture::describe(const Json& megatron_settings, const FormChoo
     if (!call.refusals.empty()) fail("{}", list_some(call.refusals));
     if (call.description.parameters().empty()) fail("it declares no parameter");
     check_coverage(call.description);
+    const auto is_score = [](const TensorInfo& tensor) { return tensor.name.ends_with("score.weight"); };
+    if (member(megatron_settings, "task_type") == "seq_cls" &&
+        std::ranges::none_of(call.description.hf_tensors(), is_score))
+      fail("it has no head for sequence classification. The SDK's `embeddings` block gives one.");
   } catch (const Error& error) {
     fail("the plugin {} cannot describe this {} model: {}", plugin_file, model_type, error.what());
   }

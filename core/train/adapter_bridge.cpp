@@ -1,7 +1,10 @@
 #include "core/train/adapter_bridge.hpp"
 
 #include "core/bridge/adapters/assembled_source.hpp"
+#include "core/bridge/adapters/jobs.hpp"
 #include "core/bridge/adapters/projections.hpp"
+#include "core/bridge/megatron_keys.hpp"
+#include "core/bridge/megatron_names.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -35,7 +38,7 @@ class Importer {
 
   void add_parameter(size_t stored) {
     const std::string& name = adapter_.base.description.parameters()[stored].name;
-    if (adapter_.replaced[stored]) refuse(name, "is trained in full");
+    if (adapter_.replaced[stored]) add_table(stored, name);
     if (adapter_.updates[stored].empty()) return;
     const size_t index = number_of(graph_, name);
     if (index == graph_.parameters.size() || graph_.parameters[index].role != graph::Role::matrix)
@@ -54,6 +57,16 @@ class Importer {
   [[noreturn]] void refuse(const std::string& name, const char* why) const {
     fail("{} cannot be trained further, as {} {}. Merge it with merge-lora, and train a new adapter on the result.",
          adapter_.checkpoint.name, module_of(name), why);
+  }
+
+  void add_table(size_t stored, const std::string& name) {
+    if (name != kEmbedding && name != kHead) refuse(name, "is trained in full");
+    if (adapter_.base_is_tied && !stays_tied(adapter_, kDefaultThreads))
+      refuse(name, "is trained in full, and apart from what it is tied to");
+    const auto read = [from = adapter_.replacements, stored](const Box& box, const Strided& out) {
+      from->read(stored, box, out);
+    };
+    values->add(adapter_.replacements->tensor(stored), read);
   }
 
   // Sections with the same of these belong to one pair.
@@ -121,7 +134,14 @@ std::shared_ptr<Adapter> adapter_of(const graph::Graph& graph, const Model& base
     const auto tensor = static_cast<uint32_t>(adapter->checkpoint.stored->find(prefix + parameter.name).value());
     return Factor{.tensor = tensor, .axes = axes, .expert = parameter.has_experts ? expert : -1};
   };
+  Mapping tables;
   for (const Parameter& matrix : graph.parameters) {
+    if (matrix.trainable && !matrix.is_adapter()) {
+      tables.pieces.push_back({matrix.shape,
+                               {View::trailing(tables.tensors[kStored].size(), {0, 0}, 2),
+                                View::trailing(adapter->parameter_named(matrix.name), {0, 0}, 2)}});
+      tables.tensors[kStored].push_back({prefix + matrix.name, matrix.shape});
+    }
     if (matrix.adapters.empty()) continue;
     std::vector<Update>& updates = adapter->updates[adapter->parameter_named(matrix.name)];
     for (const LowRank& pair : matrix.adapters) {
@@ -139,6 +159,7 @@ std::shared_ptr<Adapter> adapter_of(const graph::Graph& graph, const Model& base
     std::sort(updates.begin(), updates.end(),
               [](const Update& a, const Update& b) { return std::tie(a.expert, a.row) < std::tie(b.expert, b.row); });
   }
+  add_replacements(*adapter, std::move(tables), /*keeps_tie=*/true);
   return adapter;
 }
 

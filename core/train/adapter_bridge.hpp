@@ -6,10 +6,11 @@
 // Between the adapters of a graph and those of checkpoints.
 namespace mbridge::train {
 
-// Gives the graph one pair of factors for each that the adapter has, and returns their values.
+// Gives the graph one pair of factors for each that the adapter has, and returns their values. They include
+// the embedding and the head, if it holds those in full.
 std::shared_ptr<const Source> add_stored_adapter(graph::Graph& graph, const std::shared_ptr<const Adapter>& adapter);
 
-// The graph's adapters, whose factors are the checkpoint's tensors of their names after `prefix`.
+// The graph's adapters, whose factors and trained tables are the checkpoint's tensors of their names after `prefix`.
 std::shared_ptr<Adapter> adapter_of(const graph::Graph& graph, const Model& base, Checkpoint factors,
                                     const std::string& prefix);
 

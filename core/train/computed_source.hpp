@@ -15,6 +15,9 @@ class ComputedSource final : public Source {
   void add(TensorInfo info, Read read);
   void add(std::string name, const std::shared_ptr<const Source>& from, size_t tensor);
 
+  // A source that some `read` uses, whose reads are then confirmed too.
+  void depend_on(const std::shared_ptr<const Source>& source) { inner_.insert(source); }
+
   // `fill` gives the fp32 elements of a run: consecutive ones of the tensor, in row-major order.
   void add_by_runs(const TensorInfo& info, std::function<void(int64_t first, int64_t count, float* out)> fill);
 

@@ -11,7 +11,9 @@ std::optional<ImageIntake> intake_of(const Job& job) {
   if (!images) return std::nullopt;
   const std::string& algorithm = job.recipe.algorithm;
   return ImageIntake{images->token, images->patch_width, images->merge, job.model.checkpoint.hf_folder,
-                     algorithm == "sft" ? "" : fmt::format("algorithm={} takes only text", algorithm)};
+                     job.scoring          ? "a classifier is trained only on text"
+                     : algorithm == "sft" ? ""
+                                          : fmt::format("algorithm={} takes only text", algorithm)};
 }
 
 }  // namespace
@@ -24,7 +26,8 @@ Feed::Feed(const Job& job, bool show_progress, int threads)
               show_progress,
               threads,
               job.recipe.algorithm == "grpo",
-              intake_of(job)},
+              intake_of(job),
+              job.scoring},
       data(open_data(job.recipe.dataset, context)),
       repeats_(context.wants_prompts ? job.recipe.grpo.num_generations : 1) {
   if (const Json& longest = member(job.model.settings, "seq_length"); longest.is_number() && longest < bounds().tokens)
@@ -36,7 +39,8 @@ SampleBounds Feed::bounds() const {
   const Samples &training = *data.training, &validation = data.validation ? *data.validation : training;
   const ImageLoad load = training.most_images().or_more(validation.most_images());
   return {std::max(training.most_tokens(), validation.most_tokens()),
-          std::max(training.most_documents(), validation.most_documents()), load.patches, load.images, load.largest};
+          std::max(training.most_documents(), validation.most_documents()) * (job.scoring ? job.scoring->texts() : 1),
+          load.patches, load.images, load.largest};
 }
 
 SampleBounds assumed_bounds(const Job& job) {
@@ -77,6 +81,7 @@ void append(const Sample& sample, graph::Batch& batch) {
   batch.ids.insert(batch.ids.end(), sample.ids.begin(), sample.ids.end());
   batch.labels.insert(batch.labels.end(), sample.labels.begin(), sample.labels.end());
   batch.lengths.insert(batch.lengths.end(), sample.lengths.begin(), sample.lengths.end());
+  batch.targets.insert(batch.targets.end(), sample.targets.begin(), sample.targets.end());
   batch.samples.push_back(static_cast<int32_t>(sample.ids.size()));
   batch.grids.insert(batch.grids.end(), sample.grids.begin(), sample.grids.end());
   batch.patches.insert(batch.patches.end(), sample.patches.begin(), sample.patches.end());

@@ -1,6 +1,7 @@
 #include "core/train/inference.hpp"
 
 #include "core/base/log.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/graph/resident_weights.hpp"
 #include "core/train/memory_report.hpp"
@@ -9,6 +10,11 @@ namespace mbridge::train {
 
 DType natural_dtype(const Model& model) {
   return main_dtype(*model.parameters) == DType::bf16 ? DType::bf16 : DType::f32;
+}
+
+int64_t logit_count(const Model& model) {
+  const int64_t labels = label_count(model.settings);
+  return labels > 0 ? labels : count_of(model.settings, "vocab_size");
 }
 
 namespace {

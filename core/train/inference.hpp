@@ -8,6 +8,9 @@ namespace mbridge::train {
 // The dtype to run a model in unless the user names one. float16 is widened, as BF16 cannot hold it.
 DType natural_dtype(const Model& model);
 
+// The logits of a token: one for each of the vocabulary's, or for each of a classifier's labels.
+int64_t logit_count(const Model& model);
+
 // Where a Predictor finds its weights.
 struct Holding {
   enum class Kind {

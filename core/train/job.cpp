@@ -1,15 +1,20 @@
 #include "core/train/job.hpp"
 
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/adapters/jobs.hpp"
+#include "core/bridge/classifier.hpp"
+#include "core/bridge/megatron_names.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/formats/run_folder.hpp"
 #include "core/io/crc.hpp"
 #include "core/train/adapter_bridge.hpp"
 #include "core/train/adapter_targets.hpp"
 #include "core/train/carried_files.hpp"
+#include "core/train/data/dataset.hpp"
 #include "core/train/freezing.hpp"
 #include "core/train/random_weights.hpp"
 #include "core/train/resuming.hpp"
+#include "core/train/scoring/set_up.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -68,9 +73,32 @@ std::string sample_of(const Checkpoint& checkpoint) {
   return fingerprint(bytes);
 }
 
+// Rollouts and servers know only the model as it was, and an adapter's factors.
+void require_plain_run(const Job& job) {
+  const Recipe& recipe = job.recipe;
+  if (recipe.algorithm == "sft" && recipe.sync.server.empty()) return;
+  const std::string what = recipe.algorithm == "sft" ? "sync.server" : "algorithm=" + recipe.algorithm;
+  require_language_model(job.model, what);
+  if (!recipe.dataset.new_special_tokens.empty())
+    throw UsageError(fmt::format("dataset.new_special_tokens cannot go with {}. Add them in an earlier run.", what));
+  for (const graph::Parameter& parameter : job.graph.parameters) {
+    if (job.trains_adapter && parameter.trainable && !parameter.is_adapter())
+      fail("{} cannot go with an adapter that holds {} in full. Merge it with merge-lora first.", what, parameter.name);
+  }
+}
+
 void require_trainable(const Job& job) {
+  require_plain_run(job);
   const Recipe::Model& keys = job.recipe.model;
   require_no_frozen_adapter(job.graph, keys);
+  const auto is_trained_table = [](const graph::Parameter& each) {
+    return each.trainable && (each.name == kEmbedding || each.name == kHead);
+  };
+  if (keys.freeze_language_model && (job.scoring || !job.recipe.dataset.new_special_tokens.empty() ||
+                                     std::ranges::any_of(job.graph.parameters, is_trained_table)))
+    throw UsageError(
+        "model.freeze_language_model cannot go with a classifier, with new special tokens, or with an adapter that "
+        "holds the embedding or the head");
   if (const Json& dropout = member(job.model.settings, "attention_dropout"); truthy(dropout) && !keys.attention_dropout)
     fail("{} has attention_dropout {}, and mbridge has none. Set model.attention_dropout=0 to train without.",
          job.model.origin, show(dropout));
@@ -110,6 +138,51 @@ Model open_start(const Recipe& recipe, const std::optional<Checkpoint>& resumed,
     if (base.contains("iteration")) location.iteration = base["iteration"];
   }
   return open_pretrained(location, model_options, registry, options);
+}
+
+// What the recipe gives the model. A resumed run has it all already.
+struct Additions {
+  NewTokens tokens;
+  bool has_head = false;
+};
+
+Additions add_to_model(Model& model, Recipe& recipe, const Path& own_tokenizer,
+                       const std::optional<Checkpoint>& resumed) {
+  Recipe::Dataset& keys = recipe.dataset;
+  list_new_tokens(keys, resumed ? member(member(resumed->provenance, kTrainingKey), "recipe") : Json());
+  if (keys.new_special_tokens.empty() && !recipe.model.num_labels) return {};
+  const Path tokenizer =
+      resumed ? own_tokenizer : tokenizer_folder({.tokenizer = keys.tokenizer}, {.tokenizer_folder = own_tokenizer});
+  Additions additions{.has_head = add_score_head(model, recipe, tokenizer, resumed.has_value())};
+  if (!keys.new_special_tokens.empty() && !resumed)
+    additions.tokens = add_new_tokens(model, keys.new_special_tokens, tokenizer);
+  return additions;
+}
+
+// Beside an adapter's factors: a classifier's head, the tables that have new tokens, and those that the adapter holds.
+void train_tables_too(Job& job, const Adapter* adapter) {
+  for (graph::Parameter& parameter : job.graph.parameters) {
+    if (parameter.name != kEmbedding && parameter.name != kHead) continue;
+    parameter.trainable = !job.recipe.dataset.new_special_tokens.empty() || (job.scoring && parameter.name == kHead) ||
+                          (adapter != nullptr && adapter->replaced[adapter->parameter_named(parameter.name)]);
+  }
+}
+
+// A checkpoint's or an adapter's values win over the model's.
+std::shared_ptr<const Source> starting_values(const Job& job, bool has_new_head) {
+  const auto values = std::make_shared<ComputedSource>();
+  const bool has_new_rows = job.new_tokens.first < job.new_tokens.end && job.model.checkpoint.format != "config";
+  for (size_t i = 0; i < job.graph.parameters.size(); ++i) {
+    const graph::Parameter& parameter = job.graph.parameters[i];
+    std::shared_ptr<const Source> from = job.values->find(parameter.name) ? job.values : job.model.parameters;
+    if (has_new_head && parameter.name == kHead) from = random_parameters(job.graph, job.model, job.recipe.train.seed);
+    if (has_new_rows && !parameter.is_adapter() && job.model.description.traits[i].has(MB_VOCABULARY)) {
+      add_with_new_rows(*values, parameter.name, parameter.shape, from, job.new_tokens);
+    } else {
+      values->add(parameter.name, from, from->find(parameter.name).value());
+    }
+  }
+  return values;
 }
 
 // What finds the same weights when the run is resumed, and shows whether they are.
@@ -163,6 +236,7 @@ void open_frozen(Job& job, const std::string& name, const std::string& adapter, 
   Model model =
       open_pretrained(where, adapter_options.model, registry,
                       {.revision = where.revision, .dry_run = options.dry_run, .show_progress = options.show_progress});
+  require_language_model(model, "a reference or a teacher");
   confirm("model", model.checkpoint);
   if (const int64_t own = count_of(job.model.settings, "vocab_size"); count_of(model.settings, "vocab_size") < own)
     fail("{} has a vocabulary of {}, and must have all {} tokens of the model that is trained", name,
@@ -216,6 +290,18 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   adapter_options.model = {.drop_mtp = recipe.model.drop_mtp, .decoded_dtype = dtype};
   adapter_options.reads_base = !options.dry_run;
   Model model = open_start(recipe, resumed, adapter_options.model, registry, options);
+  std::shared_ptr<const Adapter> adapter;
+  if (resumed ? is_adapter(*resumed) : !recipe.peft.adapter.empty()) {
+    const Location location{
+        .name = recipe.peft.adapter, .show_progress = options.show_progress, .wanted = Wanted::adapter};
+    Checkpoint stored = resumed ? *resumed : open_checkpoint(location);
+    model = fitted_base(std::move(model), stored);
+    adapter = open_adapter(std::move(stored), model, adapter_options);
+  }
+  Path tokenizer = tokenizer_folder_of(model, adapter ? &adapter->checkpoint : nullptr);
+  const Additions additions = add_to_model(model, recipe, tokenizer, resumed);
+  if (additions.tokens.tokenizer) tokenizer = additions.tokens.tokenizer->path();
+
   graph::Graph graph(*model.architecture, model.description);
   if (!model.parameters) model.parameters = random_parameters(graph, model, recipe.train.seed);
   Job job{std::move(recipe), std::move(model), std::move(graph), dtype, std::make_shared<ComputedSource>()};
@@ -226,11 +312,11 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
     parameter.trainable = !job.trains_adapter && parameter.role != graph::Role::steering &&
                           parameter.role != graph::Role::carried &&
                           !is_frozen(job.graph.part_of(parameter), job.recipe.model);
+  job.new_tokens = additions.tokens;
+  job.scoring = settle_scoring(job.model, job.recipe);
+  if (job.trains_adapter) train_tables_too(job, adapter.get());
   const Recipe::Peft& peft = job.recipe.peft;
-  std::shared_ptr<const Adapter> adapter;
-  if (job.trains_adapter && (resumed || !peft.adapter.empty())) {
-    const Location location{.name = peft.adapter, .show_progress = options.show_progress, .wanted = Wanted::adapter};
-    adapter = open_adapter(resumed ? *resumed : open_checkpoint(location), job.model, adapter_options);
+  if (adapter) {
     job.adapter_dropout = adapter->dropout;
     job.peft_layout = adapter->peft_layout;
   }
@@ -241,7 +327,7 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   }
   job.recipe.optimizer.lr = job.recipe.learning_rate();
   job.weights_sample = sample_of(job.model.checkpoint) + (adapter ? sample_of(adapter->checkpoint) : "");
-  job.tokenizer_folder = tokenizer_folder_of(job.model, adapter ? &adapter->checkpoint : nullptr);
+  job.tokenizer_folder = tokenizer;
   prepare_side_files(job.model, job.tokenizer_folder, job.recipe.dataset);
   job.adapter_dropout = job.recipe.peft.dropout.value_or(job.adapter_dropout);
   require_trainable(job);
@@ -252,12 +338,7 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   if (const Recipe::Gkd& keys = job.recipe.gkd; !keys.teacher_model.empty())
     open_frozen(job, keys.teacher_model, keys.teacher_adapter, registry, options);
 
-  const auto values = std::make_shared<ComputedSource>();
-  for (const graph::Parameter& parameter : job.graph.parameters) {
-    const std::shared_ptr<const Source>& from = job.values->find(parameter.name) ? job.values : job.model.parameters;
-    values->add(parameter.name, from, from->find(parameter.name).value());
-  }
-  job.values = values;
+  job.values = starting_values(job, additions.has_head);
   return job;
 }
 

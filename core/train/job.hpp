@@ -4,6 +4,8 @@
 #include "core/graph/batch.hpp"
 #include "core/graph/graph.hpp"
 #include "core/parallel/layout.hpp"
+#include "core/train/data/scoring.hpp"
+#include "core/train/new_tokens.hpp"
 #include "core/train/recipe.hpp"
 
 namespace mbridge::train {
@@ -30,6 +32,9 @@ struct Job {
 
   std::string weights_sample;  // differs if the stored weights do
   Path tokenizer_folder;       // unless the recipe names another
+
+  NewTokens new_tokens;
+  std::optional<Scoring> scoring;  // of a classifier
 
   bool trains_adapter = false;
   double adapter_dropout = 0;

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <random>
 
-#include "core/bridge/settings.hpp"
-
 namespace mbridge::train {
 namespace {
 
@@ -50,12 +48,12 @@ graph::Batch fixed_batch(int64_t vocabulary) {
 }
 
 LogitComparison compare_logits(const Model& first, const Model& second, const graph::Batch& batch, Backend& backend) {
-  const int64_t vocabulary = count_of(first.settings, "vocab_size");
+  const int64_t width = logit_count(first);
   std::vector<float> logits;
   std::map<size_t, std::vector<float>> streams;
   const graph::Task record{
       .take_logits = [&](const float* values,
-                         int64_t rows) { logits.insert(logits.end(), values, values + rows * vocabulary); },
+                         int64_t rows) { logits.insert(logits.end(), values, values + rows * width); },
       .observe = [&](size_t segment, const float* hidden,
                      int64_t count) { streams[segment].assign(hidden, hidden + count); }};
   Predictor(first, DType::f32, backend, bounds_of(batch), record).run(batch, record);
@@ -67,8 +65,7 @@ LogitComparison compare_logits(const Model& first, const Model& second, const gr
           [&](const float* values, int64_t rows) {
             for (int64_t row = 0; row < rows; ++row) {
               const int64_t token = result.all.tokens;
-              const std::span<const float> a(logits.data() + token * vocabulary, vocabulary),
-                  b(values + row * vocabulary, vocabulary);
+              const std::span<const float> a(logits.data() + token * width, width), b(values + row * width, width);
               add_token(result.all, a, b);
               if (batch.labels[token] >= 0) add_token(result.labelled, a, b);
             }

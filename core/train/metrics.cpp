@@ -67,6 +67,7 @@ std::string progress_line(const Json& metrics, int64_t iteration, int64_t iterat
       fmt::format("iteration {}/{}  loss {:.4f}  grad norm {:.3g}  lr {:.2e}  {:.0f} tokens/s", iteration, iterations,
                   number("loss"), number("grad_norm"), number("lr"), number("tokens_per_s"));
   if (metrics.contains("share_of_peak")) line += fmt::format("  {:.0f}% of peak", 100 * number("share_of_peak"));
+  if (metrics.contains("accuracy")) line += fmt::format("  accuracy {:.3f}", number("accuracy"));
   if (metrics.contains("reward")) line += fmt::format("  reward {:.3f}", number("reward"));
   if (metrics.contains("kl")) line += fmt::format("  KL {:.4f}", number("kl"));
   if (metrics.contains("completion_length")) line += fmt::format("  length {:.0f}", number("completion_length"));
@@ -75,6 +76,8 @@ std::string progress_line(const Json& metrics, int64_t iteration, int64_t iterat
     line += fmt::format("  busiest expert {:.2f}x, {:.0f}% idle", number("worst_expert_load"),
                         100 * number("idle_experts"));
   if (metrics.contains("validation_loss")) line += fmt::format("  validation loss {:.4f}", number("validation_loss"));
+  if (metrics.contains("validation_accuracy"))
+    line += fmt::format("  validation accuracy {:.3f}", number("validation_accuracy"));
   if (metrics.contains("validation_reward"))
     line += fmt::format("  validation reward {:.3f}", number("validation_reward"));
   return line + "  " + format_seconds(number("seconds") * static_cast<double>(iterations - iteration)) + " left";

@@ -225,6 +225,7 @@ class Run {
                     {"epoch", static_cast<double>(position_.consumed_samples) /
                                   static_cast<double>(feed_.per_epoch(*feed_.data.training))}};
     metrics.update(lesson.metrics);
+    if (result.correct) metrics["accuracy"] = *result.correct / result.labelled_tokens;
     if (lessons_) metrics.update(lessons_->take_metrics(result.labelled_tokens));
     if (metrics_) metrics_->record_completions(position_.iteration, lesson.completions);
     if (peak_[0] > 0) metrics["share_of_peak"] = result.operations / seconds / peak_[0];
@@ -242,7 +243,7 @@ class Run {
     const int64_t batch = recipe_.train.global_batch_size, all = feed_.per_epoch(*feed_.data.validation);
     const int64_t end =
         recipe_.train.eval_iters > 0 ? std::min(all, std::min(recipe_.train.eval_iters, all) * batch) : all;
-    double total = 0, tokens = 0, reward = 0, scored = 0;
+    double total = 0, tokens = 0, reward = 0, scored = 0, correct = 0;
     for (int64_t first = 0; first < end; first += batch) {
       const Lesson lesson = lesson_at(*feed_.data.validation, first, end);
       if (recipe_.algorithm == "grpo") {
@@ -256,6 +257,7 @@ class Run {
       if ((overflow_ = result.overflow) > 0) return;
       total += result.loss * result.labelled_tokens;
       tokens += result.labelled_tokens;
+      if (result.correct) metrics["validation_accuracy"] = (correct += *result.correct) / tokens;
     }
     if (tokens > 0) metrics["validation_loss"] = total / tokens;
   }

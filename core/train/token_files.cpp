@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "core/base/interrupt.hpp"
+#include "core/base/scored_place.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/formats/safetensors.hpp"
 
 namespace mbridge::train {
@@ -78,6 +80,25 @@ graph::Batch read_token_file(const Path& path) {
   return batch;
 }
 
+void require_known_padding(const Model& model, const Path& path) {
+  safetensors::Reader file;
+  file.add_file(path);
+  const std::optional<size_t> mask = file.find("attention_mask");
+  if (!mask || label_count(model.settings) == 0) return;
+  const std::vector<int32_t> ids = read_integers(file, file.find("input_ids").value()),
+                             attended = read_integers(file, *mask);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (attended[i] == 0 && ids[i] != padding_token(model))
+      fail("{} pads with the token {}, which is not the pad_token_id of {}, so the padding would be scored",
+           path.string(), ids[i], model.origin);
+  }
+}
+
+Json shape_of_logits(const Model& model, const graph::Batch& batch) {
+  if (label_count(model.settings) > 0) return {batch.lengths.size(), logit_count(model)};
+  return {batch.lengths.size(), batch.lengths[0], logit_count(model)};
+}
+
 bool holds_only_logits(const Path& path) {
   try {
     const std::vector<safetensors::Entry> entries = safetensors::read_header(InputFile(path));
@@ -92,17 +113,27 @@ void write_logits(const Model& model, DType dtype, Backend& backend, const graph
   const InterruptScope interruptible;
   const Descriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file) fail_errno("cannot create {}", path.string());
-  uint64_t size = 0, row_bytes = 0;
+  const bool classifies = label_count(model.settings) > 0;
+  const int64_t width = logit_count(model), length = batch.lengths[0];
+  const uint64_t row_bytes = width * sizeof(float);
+  uint64_t size = 0;
   const auto append = [&](const void* data, size_t bytes) {
     write_at(file, partial, std::exchange(size, size + bytes), {static_cast<const std::byte*>(data), bytes});
   };
   try {
-    const graph::Task task{.take_logits = [&](const float* values, int64_t rows) { append(values, rows * row_bytes); }};
+    int64_t token = 0;
+    const graph::Task task{.take_logits = [&](const float* values, int64_t rows) {
+      if (!classifies) return append(values, rows * row_bytes);
+      for (int64_t row = 0; row < rows; ++row, ++token) {
+        const auto text = std::span(batch.ids).subspan(token - token % length, length);
+        if (std::cmp_equal(token % length, scored_place(text, padding_token(model))))
+          append(values + row * width, row_bytes);
+      }
+    }};
     Predictor predictor(model, dtype, backend, bounds_of(batch), task);
-    row_bytes = predictor.vocabulary * sizeof(float);
     const Json entry = {{"dtype", "F32"},
-                        {"shape", {batch.lengths.size(), batch.lengths[0], predictor.vocabulary}},
-                        {"data_offsets", {0, batch.ids.size() * row_bytes}}};
+                        {"shape", shape_of_logits(model, batch)},
+                        {"data_offsets", {0, (classifies ? batch.lengths.size() : batch.ids.size()) * row_bytes}}};
     std::string header = Json{{"logits", entry}}.dump();
     const uint64_t header_size = round_up(header.size(), uint64_t{8});
     header.resize(header_size, ' ');

@@ -78,6 +78,7 @@ Trainer::Trainer(const Job& job, const parallel::Layout& layout, int rank, const
       low_precision(low_precision_of(job.recipe, job.graph, placement, executor)),
       runtime(runtime_of(*this, bounds, backend)),
       objective(job.recipe.algorithm == "sft" ? nullptr : std::make_unique<rl::Objective>(job)),
+      score_head(job.scoring),
       pipeline(runtime, weights, this->layout, micro_batches, /*trains=*/true, head(0)),
       each_micro_batch(collectives.take_records()) {
   for (const graph::Node& node : job.graph.nodes) {
@@ -92,6 +93,11 @@ Trainer::Trainer(const Job& job, const parallel::Layout& layout, int rank, const
   if (low_precision) low_precision->end_step(collectives);
   each_step = collectives.take_records();
   if (validates) validation_.emplace(runtime, weights, this->layout, micro_batches, /*trains=*/false, head(0));
+}
+
+graph::Task::Head Trainer::head(int micro_batch) {
+  if (score_head) return score_head->head();
+  return objective ? objective->head(micro_batch) : nullptr;
 }
 
 void Trainer::start(graph::Transport* transport) {
@@ -218,6 +224,7 @@ StepResult Trainer::step(const std::vector<Batch>& batches, const Position& posi
   executor.synchronize();
 
   StepResult result{.tokens = counts[depths], .labelled_tokens = counts[0], .overflow = overflow_of(tally)};
+  if (score_head) result.correct = score_head->take_correct(runtime);
   summarise_loads(tally, result);
   double mtp_loss = 0;
   for (int64_t depth = 1; depth < depths; ++depth)
@@ -253,8 +260,10 @@ StepResult Trainer::validate(const std::vector<Batch>& batches) {
   if (low_precision) low_precision->forget_step();
   executor.synchronize();
   collectives.sum_on_host(placement.world, tally.losses, "the validation loss");
-  return {
-      .loss = tally.losses[0] / std::max(counts[0], 1.0), .labelled_tokens = counts[0], .overflow = overflow_of(tally)};
+  return {.loss = tally.losses[0] / std::max(counts[0], 1.0),
+          .labelled_tokens = counts[0],
+          .correct = score_head ? score_head->take_correct(runtime) : std::nullopt,
+          .overflow = overflow_of(tally)};
 }
 
 }  // namespace mbridge::train

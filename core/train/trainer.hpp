@@ -2,6 +2,7 @@
 
 #include "core/parallel/pipeline.hpp"
 #include "core/train/rl/objective.hpp"
+#include "core/train/scoring/score_head.hpp"
 
 namespace mbridge::train {
 
@@ -18,6 +19,7 @@ struct StepResult {
   double balance_loss = 0;  // the mean over routers, without its coefficient: 1 if loads are even
   double grad_norm = 0;
   double tokens = 0, labelled_tokens = 0, operations = 0;
+  std::optional<double> correct;  // of a classifier's labelled tokens
   bool is_finite = true;
   double overflow = 0;  // if above 0, a rank's experts got this multiple of an even share, and the step is void
 
@@ -50,13 +52,14 @@ class Trainer {
   std::unique_ptr<graph::LowPrecision> low_precision;
   graph::Runtime runtime;
   std::unique_ptr<rl::Objective> objective;  // null if the loss is the cross-entropy
+  std::optional<ScoreHead> score_head;
   parallel::Pipeline pipeline;
 
   // The collectives of each micro-batch, and those of the step.
   std::vector<graph::Collectives::Record> each_micro_batch, each_step;
 
  private:
-  graph::Task::Head head(int micro_batch) const { return objective ? objective->head(micro_batch) : nullptr; }
+  graph::Task::Head head(int micro_batch);
   std::vector<double> count_tokens(const std::vector<graph::Batch>& batches);
   double overflow_of(const graph::Tally& tally);
   void sum_squares(double& total);

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import classifiers
 import hf_files
 import models
 import mtp_models
@@ -282,7 +283,9 @@ def test_a_quantised_model_keeps_its_input_projections_and_trains_in_fp8(save, m
     plain = [name for name in before if name != "out_proj.weight"]
     hf_files.assert_same_bits({name: after[name] for name in plain}, {name: before[name] for name in plain})
     run = new_run(tmp_path / "small", {"mixed_precision": "bf16_with_fp8_current_scaling_mixed"}).train()
-    assert run.metrics("loss")[0] == pytest.approx(training.token_loss(hf_files.load(hf), run.rows[:4]).item(), rel=0.03)
+    assert run.metrics("loss")[0] == pytest.approx(
+        training.token_loss(hf_files.load(hf), run.rows[:4]).item(), rel=0.03
+    )
 
 
 LAYOUTS = {
@@ -341,3 +344,17 @@ def test_the_kernels_match_the_reference(mbridge, device, limit):
 )
 def test_refuses_what_megatron_cannot_compute(save, family_checks, changes, naming):
     family_checks.refuses(save("qwen3_next"), naming, **changes)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tower"), [("qwen3_next", False), ("qwen3_5_text", False), ("qwen3_5_text", True)]
+)
+def test_a_new_head_and_new_tokens_export_as_transformers_classifier(
+    save, new_run, mbridge, tmp_path, model_type, tower
+):
+    hf = save(model_type, tower=tower, dtype=torch.float32)
+    models.write_tokenizer(hf)
+    keys = {"model.num_labels": 2, "dataset.new_special_tokens": "<new>"}
+    run = new_run(hf, keys, [{"input_ids": [5, 6, models.VOCAB], "label": 1}]).train()
+    expected = classifiers.scores(classifiers.load(run.export()))
+    hf_files.assert_same_logits(hf_files.native_logits(mbridge, run.folder, tmp_path), expected)

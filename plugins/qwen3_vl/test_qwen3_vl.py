@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors.torch import load_file, save_file
 
 import hf_files
@@ -349,3 +350,27 @@ def test_refuses_by_name(save, new_run, hf_model, mbridge, rows, tmp_path):
     text.refuses({"model.freeze_vision_model": True}, naming="model.freeze_vision_model", status=2)
     words = ["import", "--hf-model", hf, "--megatron-path", tmp_path / "out", "--megatron-args"]
     mbridge.refuses(*words, naming="--megatron-args", status=2)
+
+
+def test_new_tokens_beside_an_adapter_and_images(save, rows, new_run):
+    hf = save("dense")
+    spare = hf_files.config(hf)["text_config"]["vocab_size"] - len(transformers.AutoTokenizer.from_pretrained(hf))
+    keys = {"peft.type": "lora", "dataset.new_special_tokens": ",".join(f"<new{i}>" for i in range(spare + 2))}
+    run = new_run(hf, KEYS | keys, rows)
+    run.refuses({"model.freeze_language_model": True}, naming="new special tokens", status=2)
+    run.train({"dataset.validation_path": run.keys["dataset.path"]})
+    merged = run.export("--merge-lora")
+    assert hf_files.config(merged)["text_config"]["vocab_size"] == len(
+        transformers.AutoTokenizer.from_pretrained(merged)
+    )
+    again = new_run(merged, KEYS | {"train.global_batch_size": 8, "train.train_iters": 1}, rows, "again").train()
+    assert again.metrics("loss")[0] == pytest.approx(run.metrics("validation_loss")[-1], rel=1e-4)
+
+
+def test_a_classifier_learns_from_text_and_refuses_images(save, rows, new_run, mbridge, tmp_path):
+    hf, keys = save("dense"), KEYS | {"model.num_labels": 2}
+    new_run(hf, keys, [row | {"label": 1} for row in rows], "images").refuses(naming="only on text")
+    result = new_run(hf, keys, [{"input_ids": [5, 6, 7], "label": 1}]).train().export()
+    body, tokens = transformers.AutoModel.from_pretrained(result, dtype=torch.float32), torch.tensor([[5, 6, 7]])
+    expected = body(input_ids=tokens).last_hidden_state[:, -1] @ hf_files.tensors(result)["score.weight"].T
+    hf_files.assert_same_logits(hf_files.native_logits(mbridge, result, tmp_path, tokens=tokens), expected.detach())

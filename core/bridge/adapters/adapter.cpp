@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include "core/bridge/adapters/base_check.hpp"
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/adapters/megatron_layout.hpp"
 #include "core/bridge/adapters/projections.hpp"
 #include "core/bridge/megatron_keys.hpp"
@@ -16,6 +17,7 @@ constexpr const char* kTiedSetting = "share_embeddings_and_output_weights";
 Model untied(Model model) {
   model.hf["tie_word_embeddings"] = model.raw_settings[kTiedSetting] = model.settings[kTiedSetting] = false;
   model.description = describe_with(model, model.description.forms);
+  if (model.unfilled.contains(std::string(kEmbedding))) model.unfilled.emplace(kHead);
   if (!model.parameters) return model;
   const auto mapping = std::make_shared<Mapping>();
   mapping->tensors[kStored].assign(model.parameters->tensors().begin(), model.parameters->tensors().end());
@@ -29,22 +31,6 @@ Model untied(Model model) {
   }
   model.parameters = std::make_shared<MappedSource>(model.parameters, mapping, kParameters);
   return model;
-}
-
-void add_replacements(Adapter& adapter, Mapping mapping, bool keeps_tie) {
-  mapping.tensors[kParameters] = adapter.base.description.parameters();
-  for (const Piece& piece : mapping.pieces) adapter.replaced[piece.views[kParameters].tensor] = true;
-  if (adapter.base_is_tied && keeps_tie && !adapter.replaced[adapter.parameter_named(kHead)]) {
-    for (Piece piece : std::deque(mapping.pieces)) {
-      uint32_t& parameter = piece.views[kParameters].tensor;
-      if (parameter != adapter.parameter_named(kEmbedding)) continue;
-      parameter = adapter.parameter_named(kHead);
-      adapter.replaced[parameter] = true;
-      mapping.pieces.push_back(piece);
-    }
-  }
-  adapter.replacements = std::make_shared<MappedSource>(adapter.checkpoint.stored,
-                                                        std::make_shared<Mapping>(std::move(mapping)), kParameters);
 }
 
 void sort_updates(Adapter& adapter) {
@@ -88,9 +74,25 @@ std::span<const Update> Adapter::updates_within(size_t parameter, int64_t expert
           })};
 }
 
-std::vector<SideFile> Adapter::tokenizer_files() const {
+std::vector<SideFile> tokenizer_files_of(const Checkpoint& checkpoint) {
   const Path& folder = checkpoint.is_megatron ? checkpoint.hf_folder : checkpoint.folder;
   return folder.empty() ? std::vector<SideFile>() : find_side_files(folder, is_tokenizer_file);
+}
+
+void add_replacements(Adapter& adapter, Mapping mapping, bool keeps_tie) {
+  mapping.tensors[kParameters] = adapter.base.description.parameters();
+  for (const Piece& piece : mapping.pieces) adapter.replaced[piece.views[kParameters].tensor] = true;
+  if (adapter.base_is_tied && keeps_tie && !adapter.replaced[adapter.parameter_named(kHead)]) {
+    for (Piece piece : std::deque(mapping.pieces)) {
+      uint32_t& parameter = piece.views[kParameters].tensor;
+      if (parameter != adapter.parameter_named(kEmbedding)) continue;
+      parameter = adapter.parameter_named(kHead);
+      adapter.replaced[parameter] = true;
+      mapping.pieces.push_back(piece);
+    }
+  }
+  adapter.replacements = std::make_shared<MappedSource>(adapter.checkpoint.stored,
+                                                        std::make_shared<Mapping>(std::move(mapping)), kParameters);
 }
 
 bool is_adapter(const Checkpoint& checkpoint) {
@@ -116,11 +118,13 @@ std::shared_ptr<const Adapter> open_adapter(Checkpoint checkpoint, const Model& 
   if (options.alpha && !checkpoint.is_megatron)
     throw UsageError(fmt::format("--lora-alpha is for a Megatron adapter; {} has its own lora_alpha", checkpoint.name));
   require_plain_floats(*checkpoint.stored);
+  require_fitted(base, checkpoint);
 
   const std::shared_ptr<Adapter> adapter = empty_adapter(std::move(checkpoint), base);
   FullTensors full = adapter->checkpoint.is_megatron ? read_megatron(*adapter, options) : read_peft(*adapter, options);
   sort_updates(*adapter);
   add_replacements(*adapter, std::move(full.replacements), full.keeps_tie);
+  require_filled(*adapter);
   require_own_base(*adapter, base, full.copies, options);
 
   adapter->record["name"] = adapter->checkpoint.name;

@@ -37,6 +37,9 @@ struct PeftLayout {
   bool swaps_expert_factors = false;  // as PEFT up to 0.18 does with fused experts
 };
 
+// The tokenizer files that were saved with an adapter.
+std::vector<SideFile> tokenizer_files_of(const Checkpoint& checkpoint);
+
 // An adapter of any format, as changes to Megatron's parameters of its base. It holds no weights.
 struct Adapter {
   Checkpoint checkpoint;
@@ -63,8 +66,7 @@ struct Adapter {
   size_t parameter_named(std::string_view name) const;
   std::span<const Update> updates_within(size_t parameter, int64_t expert, int64_t row, int64_t rows) const;
 
-  // The tokenizer files that were saved with it.
-  std::vector<SideFile> tokenizer_files() const;
+  std::vector<SideFile> tokenizer_files() const { return tokenizer_files_of(checkpoint); }
 };
 
 struct AdapterOptions {
@@ -89,6 +91,7 @@ struct FullTensors {
   std::vector<std::pair<size_t, size_t>> copies;  // a parameter, and a stored tensor that must equal it
   bool keeps_tie = false;                         // a new embedding of a tied model is its head too
 };
+void add_replacements(Adapter& adapter, Mapping mapping, bool keeps_tie);
 FullTensors read_peft(Adapter& adapter, const AdapterOptions& options);
 FullTensors read_megatron(Adapter& adapter, const AdapterOptions& options);
 

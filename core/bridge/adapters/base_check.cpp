@@ -38,6 +38,12 @@ bool samples_agree(const Json& first, const Json& second) {
   });
 }
 
+// Of the embedding, without the rows that an adapter or a run has added.
+Dims stored_shape(const Model& base, Dims shape) {
+  shape[0] = base.stored_vocabulary.value_or(shape[0]);
+  return shape;
+}
+
 // Null unless the folder holds a model with an embedding to compare.
 Json sample_in_folder(const Path& folder, const Model& base) {
   const Mapping& mapping = *base.description.mapping;
@@ -51,8 +57,9 @@ Json sample_in_folder(const Path& folder, const Model& base) {
         named.is_megatron ? find_embedding(*named.stored) : named.stored->find(embedding.name);
     if (!found) return nullptr;
     const TensorInfo& tensor = named.stored->tensor(*found);
-    if (is_plain_float(tensor.dtype) && lies_within(Box::whole(embedding.shape), tensor.shape))
-      return sample_of(*named.stored, *found, embedding.shape);
+    const Dims shape = stored_shape(base, embedding.shape);
+    if (is_plain_float(tensor.dtype) && lies_within(Box::whole(shape), tensor.shape))
+      return sample_of(*named.stored, *found, shape);
   } catch (const Error& error) {
     log::debug("{} says nothing of the adapter's base: {}", folder.string(), error.what());
   }
@@ -93,7 +100,7 @@ void check_run_settings(const Adapter& adapter, const Model& base, const ModelOp
 
 Json base_sample(const Model& base) {
   const size_t embedding = base.parameters->find(kEmbedding).value();
-  return sample_of(*base.parameters, embedding, base.parameters->tensor(embedding).shape);
+  return sample_of(*base.parameters, embedding, stored_shape(base, base.parameters->tensor(embedding).shape));
 }
 
 void require_own_base(const Adapter& adapter, const Model& base, const std::vector<std::pair<size_t, size_t>>& copies,

@@ -8,6 +8,9 @@
 // What can be done with an adapter. As with other plans, what they are given must outlive them.
 namespace mbridge {
 
+// Whether the embedding and the head of a tied base are still equal under the adapter.
+bool stays_tied(const Adapter& adapter, int threads);
+
 // The base with the adapter merged in, ready for plan_export or plan_import. It is untied if its two ends now differ.
 Model merged_model(Model base, const std::shared_ptr<const Adapter>& adapter, const AdapterOptions& options);
 

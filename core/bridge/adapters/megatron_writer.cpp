@@ -5,9 +5,11 @@
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/assembled_source.hpp"
 #include "core/bridge/adapters/base_check.hpp"
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/adapters/jobs.hpp"
 #include "core/bridge/adapters/megatron_record.hpp"
 #include "core/bridge/adapters/merged_source.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/iteration_files.hpp"
 #include "core/bridge/megatron_names.hpp"
 #include "core/bridge/run_config.hpp"
@@ -173,7 +175,7 @@ class MegatronWriter {
     for (const size_t i : in_all_layers(is_replaced)) {
       TensorInfo tensor = unmerged_->tensor(i);
       const ParameterTraits& traits = description_.traits[i];
-      if (swift() && !traits.has(MB_VOCABULARY))
+      if (swift() && !traits.has(MB_VOCABULARY) && tensor.name != kHead)
         fail("{} holds {} in full, which only Megatron-Bridge's layouts can keep", adapter_.checkpoint.name,
              tensor.name);
       in_full_.insert(swift() ? leaf_of(module_of(tensor.name)) : family_of(tensor.name));
@@ -208,14 +210,19 @@ class MegatronWriter {
   Json alpha() const { return alpha_ == std::round(alpha_) ? Json(std::llround(alpha_)) : Json(alpha_); }
 
   Json swift_arguments() const {
-    return {{"tuner_type", "lora"},
-            {"lora_rank", rank_},
-            {"lora_alpha", alpha()},
-            {"use_rslora", false},
-            {"lora_dropout", adapter_.dropout},
-            {"target_modules", targets()},
-            {"modules_to_save", in_full_},
-            {"tensor_model_parallel_size", ranks_}};
+    Json arguments = {{"tuner_type", "lora"},
+                      {"lora_rank", rank_},
+                      {"lora_alpha", alpha()},
+                      {"use_rslora", false},
+                      {"lora_dropout", adapter_.dropout},
+                      {"target_modules", targets()},
+                      {"modules_to_save", in_full_},
+                      {"tensor_model_parallel_size", ranks_}};
+    if (const int64_t labels = label_count(base_.settings); labels > 0) {
+      arguments.update(
+          {{"task_type", kClassifying}, {"num_labels", labels}, {"problem_type", member(base_.hf, "problem_type")}});
+    }
+    return arguments;
   }
 
   std::string run_config() const {
@@ -240,6 +247,7 @@ class MegatronWriter {
     files.provenance["base"] = make_provenance("", base_.checkpoint, nullptr, nullptr)["source"];
     if (!options.output.dry_run) files.provenance[kBaseSampleKey] = base_sample(base_);
     if (adapter_.peft_layout) record_peft_layout(*adapter_.peft_layout, files.provenance);
+    record_fit(adapter_, files.provenance);
     files.arguments = swift() ? swift_arguments() : Json{{"tensor_model_parallel_size", ranks_}};
     if (!swift()) files.run_config = run_config();
     return files;
@@ -259,7 +267,7 @@ class MegatronWriter {
       log::warning(
           "Megatron-Bridge 0.6 cannot load DoRA on a Mamba layer's input, and will refuse this adapter. mbridge reads "
           "it.");
-    if (!swift() && !in_full_.empty()) {
+    if (!swift() && !in_full_.empty() && !is_trained_) {
       log::warning("Megatron-Bridge loads these only if the run trains them too: {}",
                    list_some({in_full_.begin(), in_full_.end()}));
     }

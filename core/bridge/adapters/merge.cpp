@@ -7,16 +7,6 @@
 namespace mbridge {
 namespace {
 
-bool stays_tied(const Adapter& adapter, int threads) {
-  const size_t embedding = adapter.parameter_named(kEmbedding);
-  const size_t head = adapter.parameter_named(kHead);
-  if (!adapter.updates[embedding].empty() || !adapter.updates[head].empty()) return false;
-  if (!adapter.replaced[embedding] || !adapter.replaced[head])
-    return adapter.replaced[embedding] == adapter.replaced[head];
-  const Source& saved = *adapter.replacements;
-  return compare_pairs(saved, saved, {{embedding, head}}, {.threads = threads}).differences.empty();
-}
-
 // Training may have added tokens or changed the chat template.
 void take_tokenizer(const Adapter& adapter, std::vector<SideFile>& side_files) {
   const std::vector<SideFile> files = adapter.tokenizer_files();
@@ -33,6 +23,16 @@ void take_tokenizer(const Adapter& adapter, std::vector<SideFile>& side_files) {
 }
 
 }  // namespace
+
+bool stays_tied(const Adapter& adapter, int threads) {
+  const size_t embedding = adapter.parameter_named(kEmbedding);
+  const size_t head = adapter.parameter_named(kHead);
+  if (!adapter.updates[embedding].empty() || !adapter.updates[head].empty()) return false;
+  if (!adapter.replaced[embedding] || !adapter.replaced[head])
+    return adapter.replaced[embedding] == adapter.replaced[head];
+  const Source& saved = *adapter.replacements;
+  return compare_pairs(saved, saved, {{embedding, head}}, {.threads = threads}).differences.empty();
+}
 
 Model merged_model(Model base, const std::shared_ptr<const Adapter>& adapter, const AdapterOptions& options) {
   if (adapter->base_is_tied && !stays_tied(*adapter, options.threads)) {

@@ -4,8 +4,10 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/assembled_source.hpp"
+#include "core/bridge/adapters/fitting.hpp"
 #include "core/bridge/adapters/jobs.hpp"
 #include "core/bridge/adapters/peft_config.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/megatron_names.hpp"
 #include "core/bridge/offsets.hpp"
 #include "core/formats/safetensors.hpp"
@@ -57,8 +59,8 @@ class PeftWriter {
     add_inputs(adapter_, output);
     output.identity = fingerprint(read_text(adapter_.base.architecture->plugin_file)) + adapter_.base.text() +
                       show(names_.description().forms);
-    const Json provenance =
-        make_provenance("export", adapter_.checkpoint, adapter_.base.architecture, options.recorded);
+    Json provenance = make_provenance("export", adapter_.checkpoint, adapter_.base.architecture, options.recorded);
+    record_fit(adapter_, provenance);
     output.side_files.push_back({kProvenanceFile, dump_json(provenance)});
     output.side_files.push_back({kPeftConfigFile, dump_json(config(options))});
     output.check_result = [tensors = tensors_, &options](const Path& folder) {
@@ -218,17 +220,20 @@ class PeftWriter {
   Json config(const ConversionOptions& options) const {
     const double alpha = scale_ * static_cast<double>(rank_);
     const std::set<std::string> parameters = targets(/*raw_parameters=*/true);
-    Json config = {{"peft_type", "LORA"},
-                   {"task_type", "CAUSAL_LM"},
-                   {"inference_mode", true},
-                   {"base_model_name_or_path", options.recorded.value("hf_model", member(adapter_.record, "base"))},
-                   {"r", rank_},
-                   {"lora_alpha", std::abs(alpha - std::round(alpha)) < 1e-9 ? Json(std::llround(alpha)) : Json(alpha)},
-                   {"lora_dropout", parameters.empty() ? adapter_.dropout : 0.0},  // PEFT has none for raw parameters
-                   {"use_dora", adapter_.is_dora},
-                   {"bias", has_biases_ ? "all" : "none"},
-                   {"target_modules", targets(/*raw_parameters=*/false)},
-                   {"modules_to_save", saved_modules_.empty() ? Json() : Json(saved_modules_)}};
+    Json config = {
+        {"peft_type", "LORA"},
+        {"task_type", label_count(adapter_.base.settings) > 0 && saved_modules_.contains(module_of(kScoreTensor))
+                          ? "SEQ_CLS"
+                          : "CAUSAL_LM"},
+        {"inference_mode", true},
+        {"base_model_name_or_path", options.recorded.value("hf_model", member(adapter_.record, "base"))},
+        {"r", rank_},
+        {"lora_alpha", std::abs(alpha - std::round(alpha)) < 1e-9 ? Json(std::llround(alpha)) : Json(alpha)},
+        {"lora_dropout", parameters.empty() ? adapter_.dropout : 0.0},  // PEFT has none for raw parameters
+        {"use_dora", adapter_.is_dora},
+        {"bias", has_biases_ ? "all" : "none"},
+        {"target_modules", targets(/*raw_parameters=*/false)},
+        {"modules_to_save", saved_modules_.empty() ? Json() : Json(saved_modules_)}};
     if (!parameters.empty()) config["target_parameters"] = parameters;
     // Nothing else tells which way round the factors of square experts are.
     if (fuses_experts_) config["peft_version"] = swaps_ ? "0.18.1" : "0.19.0";

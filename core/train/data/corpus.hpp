@@ -34,6 +34,9 @@ class Corpus {
 
   virtual std::string identity() const = 0;
   virtual std::string_view json(int64_t /*index*/) const { return {}; }  // only of prompts
+
+  // Completes the sample, whose last document is this row's.
+  virtual void finish(int64_t /*index*/, Sample& /*sample*/) const {}
 };
 
 // What all the files of a run are opened with.
@@ -54,6 +57,15 @@ std::shared_ptr<const Corpus> open_json_corpus(const Path& file, Opening& openin
 
 // The same, when the context wants prompts. It also has the rows' JSON.
 std::shared_ptr<const Corpus> open_prompt_corpus(const Path& file, Opening& opening);
+
+// The same, when the context has a classifier's scoring. It also has the rows' targets.
+std::shared_ptr<const Corpus> open_scored_corpus(const Path& file, Opening& opening);
+
+// Those in a folder, or else the path itself.
+std::vector<Path> data_files(const Path& path);
+
+// Refuses Megatron's files for `what`.
+void require_json_rows(const Path& file, std::string_view what);
 
 // Megatron's PREFIX.bin and PREFIX.idx, where they lie.
 std::shared_ptr<const Corpus> open_megatron_corpus(const std::string& prefix, const Opening& opening);

@@ -23,18 +23,8 @@ struct OpenPart {
   std::vector<Selection> rows;
 };
 
-std::vector<Path> files_of(const Path& path) {
-  if (!is_directory(path) || exists(Path(path).concat(".idx"))) return {path};
-  std::vector<Path> files;
-  for (const std::string& name : list_folder(path)) {
-    const bool is_data = name.ends_with(".jsonl") || name.ends_with(".json") || name.ends_with(".idx");
-    if (is_data && !name.starts_with('.')) files.push_back(path / name);
-  }
-  if (files.empty()) fail("{} holds no .jsonl, .json or .idx file", path.string());
-  return files;
-}
-
 std::shared_ptr<const Corpus> open_corpus(const Path& path, Opening& opening) {
+  if (opening.context.scoring) return open_scored_corpus(path, opening);
   if (opening.context.wants_prompts) return open_prompt_corpus(path, opening);
   if (path.extension() == ".bin" || path.extension() == ".idx")
     return open_megatron_corpus(Path(path).replace_extension(), opening);
@@ -48,7 +38,7 @@ std::vector<OpenPart> open_parts(const std::vector<Recipe::Dataset::Part>& parts
   std::vector<OpenPart> opened;
   for (const auto& [path, weight] : parts) {
     OpenPart& part = opened.emplace_back(OpenPart{path, weight});
-    for (const Path& file : files_of(path)) {
+    for (const Path& file : data_files(path)) {
       const auto corpus = open_corpus(file, opening);
       part.rows.push_back({corpus, 0, corpus->size()});
     }
@@ -99,6 +89,22 @@ std::unique_ptr<Samples> samples_of(const std::vector<OpenPart>& parts, const Re
 
 }  // namespace
 
+std::vector<Path> data_files(const Path& path) {
+  if (!is_directory(path) || exists(Path(path).concat(".idx"))) return {path};
+  std::vector<Path> files;
+  for (const std::string& name : list_folder(path)) {
+    const bool is_data = name.ends_with(".jsonl") || name.ends_with(".json") || name.ends_with(".idx");
+    if (is_data && !name.starts_with('.')) files.push_back(path / name);
+  }
+  if (files.empty()) fail("{} holds no .jsonl, .json or .idx file", path.string());
+  return files;
+}
+
+void require_json_rows(const Path& file, std::string_view what) {
+  if (file.extension() == ".bin" || file.extension() == ".idx" || exists(Path(file).concat(".idx")))
+    fail("{} is Megatron's token format, and {} must be rows of JSON", file.string(), what);
+}
+
 void fail_outside_vocabulary(const std::string& place, int64_t id, int64_t vocabulary) {
   fail("{}: token id {} is outside the model's vocabulary of {}. Is the tokenizer another model's?", place, id,
        vocabulary);
@@ -110,7 +116,7 @@ std::string stray_placeholder(int32_t token) {
 }
 
 Path tokenizer_folder(const Recipe::Dataset& dataset, const DataContext& context) {
-  if (dataset.tokenizer.empty()) return context.tokenizer_folder;
+  if (dataset.tokenizer.empty() || !dataset.new_special_tokens.empty()) return context.tokenizer_folder;
   Path folder = dataset.tokenizer;
   if (!exists(folder) && hub::is_model_id(dataset.tokenizer)) {
     try {

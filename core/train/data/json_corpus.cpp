@@ -7,6 +7,7 @@
 #include "core/train/data/id_rows.hpp"
 #include "core/train/data/image_index.hpp"
 #include "core/train/data/row_reader.hpp"
+#include "core/train/data/scored_rows.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -43,7 +44,7 @@ class Encoder {
     std::vector<std::string> faults(rows.size());
     parallel_for(rows.size(), opening_.context.threads, [&](size_t i, int) {
       try {
-        parsed[i] = read_id_row(rows[i].json);
+        parsed[i] = (opening_.context.scoring ? read_scored_ids : read_id_row)(rows[i].json);
         if (parsed[i] && opening_.context.wants_prompts) cut_to_prompt(*parsed[i]);
       } catch (const Error& error) {
         faults[i] = error.what();
@@ -87,6 +88,7 @@ class Encoder {
     const Json request{{"do", "rows"},
                        {"workers", context.threads},
                        {"prompts", context.wants_prompts},
+                       {"scored", context.scoring.has_value()},
                        {"images", context.images ? opening_.image_cache->request(image_folder_of(file_)) : Json()},
                        {"no_images", context.images ? context.images->refusal : "the model takes only text"}};
     const auto [answer, payload] = opening_.process->ask(request, joined, throw_if_interrupted);
@@ -124,6 +126,7 @@ class Entries {
     const DataContext& context = opening.context;
     name_ = fmt::format("{}-v{}{}", scan_file(file, context.threads).fingerprint, kTokenFileVersion,
                         context.wants_prompts ? "-prompts" : "");
+    if (context.scoring) name_ += "-scored";
     if (context.images) name_ += fmt::format("-{}", context.images->token);
   }
 

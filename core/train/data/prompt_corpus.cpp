@@ -29,8 +29,7 @@ class PromptCorpus final : public Corpus {
 }  // namespace
 
 std::shared_ptr<const Corpus> open_prompt_corpus(const Path& file, Opening& opening) {
-  if (file.extension() == ".bin" || file.extension() == ".idx" || exists(Path(file).concat(".idx")))
-    fail("{} is Megatron's token format, and prompts must be rows of JSON", file.string());
+  require_json_rows(file, "prompts");
   return std::make_shared<PromptCorpus>(file, opening);
 }
 

@@ -82,6 +82,7 @@ void append(const Piece& piece, Sample& sample) {
   sample.lengths.push_back(piece.length);
   piece.corpus->read_images(piece.row, sample);
   sample.row = piece.corpus->json(piece.row);
+  piece.corpus->finish(piece.row, sample);
 }
 
 class RowSamples final : public Samples {

@@ -54,10 +54,19 @@ std::string show_sample(const Sample& sample, const Recipe::Dataset& dataset, co
   for (size_t i = 0; i < sample.lengths.size(); start += sample.lengths[i++]) {
     const auto ids = std::span(sample.ids).subspan(start, sample.lengths[i]);
     const auto labels = std::span(sample.labels).subspan(start, ids.size());
+    if (context.scoring) {
+      // The token that is scored is marked, as if it were the one to predict.
+      text += fmt::format("--- text {} of {}: {} tokens, ⟦scored⟧ at one\n{}\n", i + 1, sample.lengths.size(),
+                          ids.size(), show_document(ids, labels.subspan(1), tokenizer));
+      continue;
+    }
     text +=
         fmt::format("--- document {} of {}: {} tokens, {} with ⟦loss⟧\n{}\n", i + 1, sample.lengths.size(), ids.size(),
                     labels.size() - std::ranges::count(labels, kNoLabel), show_document(ids, labels, tokenizer));
   }
+  if (context.scoring)
+    text += fmt::format("--- {}: {}\n", context.scoring->texts() == 2 ? "margins" : "labels",
+                        fmt::join(sample.targets, " "));
   if (!context.images || !tokenizer || sample.image_names.empty()) return text;
   if (const std::string placeholder = tokenizer->decode({&context.images->token, 1}, false); !placeholder.empty())
     text = with_runs_counted(text, placeholder);

@@ -2,6 +2,7 @@
 
 #include "core/base/interrupt.hpp"
 #include "core/base/threads.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/bridge/tensor_audit.hpp"
 #include "core/parallel/layout.hpp"
@@ -17,6 +18,7 @@ ModelConfig without_mtp(ModelConfig config) {
 }
 
 Description describe(const ModelConfig& config, const std::vector<TensorInfo>& tensors) {
+  require_language_model(config, "the PyTorch module");
   train::ComputedSource names;
   for (const TensorInfo& tensor : tensors) names.add(tensor, nullptr);
   Description description = config.architecture->describe(config.settings, form_chooser({}, &names, {}));

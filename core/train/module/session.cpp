@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/base/interrupt.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/settings.hpp"
 #include "core/graph/ops/moves.hpp"
 #include "core/io/crc.hpp"
@@ -63,6 +64,7 @@ void write_logits(graph::Pass& pass, const graph::Node& node, const graph::Value
 
 Session::Session(train::Job job, int64_t tokens, parallel::Rank& rank, Backend& backend)
     : job_(std::make_unique<train::Job>(std::move(job))), rank_(rank), backend_(backend) {
+  require_language_model(job_->model, "the provider's model");
   rank.require_agreement(train::to_json(job_->recipe).dump(), "the provider's settings");
   rank.require_agreement(job_->weights_sample + job_->model.text(), "the weights or the config that they load");
   job_->model.require_equal_copies(kDefaultThreads);

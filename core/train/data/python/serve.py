@@ -37,6 +37,10 @@ def encode_row(row: Row, request: Head) -> tuple[bytes, list[Head]]:
     """Its words, with one placeholder for each image, and a note of each image."""
     import pixels
 
+    if request["scored"]:
+        from scored_rows import encode_scored
+
+        return encode_scored(encoder(), row), []
     images, refusal = request["images"], request["no_images"]
     if request["prompts"]:
         prompt = read_prompt(row)
@@ -92,6 +96,10 @@ def answer(request: Head, payload: bytes) -> tuple[Head, bytes]:
     match request["do"]:
         case "rows":
             return encode_rows(request, payload)
+        case "add_tokens":
+            from new_tokens import add_special_tokens
+
+            return add_special_tokens(loaded.tokenizer, request["tokens"], Path(request["folder"])), b""
         case "encode":
             return {"ids": loaded.encode(payload.decode())}, b""
         case "encode_chat":

@@ -87,6 +87,7 @@ inline void predict(const Scope& s, const Embeddings& tables, int64_t ahead = 1)
 }
 
 // The input embedding, which starts the residual stream, and the head. Files of a tied model hold either one, or both.
+// A sequence classifier's head has a row for each label, and is whole on every rank.
 inline Embeddings embeddings(const Scope& s, const std::string& hf_input,
                              const std::string& hf_output = "lm_head.weight") {
   Parameter table{
@@ -94,7 +95,9 @@ inline Embeddings embeddings(const Scope& s, const std::string& hf_input,
   if (!s.has("share_embeddings_and_output_weights")) {
     const Scope::Both input = s.both(hf_input, table);
     table.name = "output_layer.weight";
-    const Scope::Both output = s.both(hf_output, table);
+    const Scope::Both output = s.megatron("task_type") == "seq_cls"
+                                   ? s.both("score.weight", {table.name, {s.size("num_labels"), s.size("hidden_size")}})
+                                   : s.both(hf_output, table);
     s.hidden() = op::embedding(s, input.megatron);
     return {input.hf, output.hf, input.megatron, output.megatron};
   }
