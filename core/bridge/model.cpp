@@ -2,6 +2,7 @@
 
 #include "core/bridge/comparison.hpp"
 #include "core/bridge/offsets.hpp"
+#include "core/bridge/reshaping.hpp"
 #include "core/bridge/settings.hpp"
 
 namespace mbridge {
@@ -61,7 +62,8 @@ Model open_model(Checkpoint checkpoint, const ModelOptions& options, const Regis
   const auto is_tokenizer = [](const SideFile& file) { return is_tokenizer_file(file.name); };
   Path tokenizer = options.tokenizer;
   if (tokenizer.empty() && model.checkpoint.is_megatron &&
-      std::none_of(model.side_files.begin(), model.side_files.end(), is_tokenizer)) {
+      (model.checkpoint.provenance.contains(kNewTokensKey) ||
+       std::none_of(model.side_files.begin(), model.side_files.end(), is_tokenizer))) {
     tokenizer = !model.checkpoint.hf_folder.empty() ? model.checkpoint.hf_folder : bridge_tokenizer;
     if (!std::filesystem::is_directory(tokenizer) || !lies_under(tokenizer, model.checkpoint.folder)) tokenizer.clear();
   }

@@ -96,6 +96,8 @@ void settle_config(Model& model, const SavedSettings& saved, const ModelOptions&
     if (const Path& own = model.checkpoint.hf_folder; !own.empty())
       apply_head_record(head_record(ModelConfig::read(own / kConfigFile, registry)), config.hf);
   }
+  if (model.checkpoint.provenance.contains(kNewTokensKey) && count_of(config.settings, "vocab_size") < rows)
+    config.change_setting("vocab_size", rows);
   config.require_agreement(saved);
   require_only_padding_cut(model, rows, saved);
   model.forget_quantisation();

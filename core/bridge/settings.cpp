@@ -271,8 +271,8 @@ int64_t count_of(const Json& settings, const std::string& key) {
 Json normalised(Json settings) {
   fill_defaults(settings);
   normalise_hybrid(settings);
-  // ms-swift's generative reranker is a language model, of whose logits it reads two.
-  if (settings["task_type"] == "generative_reranker") settings["task_type"] = "causal_lm";
+  // ms-swift's other tasks, such as reranking, use a language model's weights.
+  if (!classifies(settings)) settings["task_type"] = "causal_lm";
   if (classifies(settings)) settings["share_embeddings_and_output_weights"] = false;
   if (on(settings, "mtp_use_repeated_layer") && on(settings, "mtp_num_layers")) settings["mtp_num_layers"] = 1;
   if (Json& activation = settings["activation_func"]; activation.is_string())

@@ -315,7 +315,6 @@ Job open_job(Recipe recipe, const Registry& registry, const JobOptions& options)
   job.new_tokens = additions.tokens;
   job.scoring = settle_scoring(job.model, job.recipe);
   if (job.trains_adapter) train_tables_too(job, adapter.get());
-  const Recipe::Peft& peft = job.recipe.peft;
   if (adapter) {
     job.adapter_dropout = adapter->dropout;
     job.peft_layout = adapter->peft_layout;

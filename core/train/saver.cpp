@@ -7,6 +7,7 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/jobs.hpp"
+#include "core/bridge/reshaping.hpp"
 #include "core/formats/run_folder.hpp"
 #include "core/formats/torch_dist_reader.hpp"
 #include "core/io/image_writer.hpp"
@@ -171,6 +172,8 @@ void Saver::complete() {
   // Opening it checks that the ranks' chunks cover every tensor exactly.
   const torch_dist::Reader whole(folder, index);
   IterationFiles files = job.trains_adapter ? add_adapter(job, folder, team_.size(), index) : model_files(job);
+  if (const auto& tokens = job.recipe.dataset.new_special_tokens; !tokens.empty())
+    files.provenance[kNewTokensKey] = tokens;
   files.provenance[kTrainingKey] = record_of(job, position_);
   for (const SideFile& file : side_files_of(files, "", position_.iteration, index)) file.write(folder);
   staging_->commit(/*overwrite=*/false);

@@ -359,7 +359,7 @@ def test_new_tokens_beside_an_adapter_and_images(save, rows, new_run):
     run = new_run(hf, KEYS | keys, rows)
     run.refuses({"model.freeze_language_model": True}, naming="new special tokens", status=2)
     run.train({"dataset.validation_path": run.keys["dataset.path"]})
-    merged = run.export("--merge-lora")
+    merged = run.export("--merge-lora", "--torch-dtype", "float32")
     assert hf_files.config(merged)["text_config"]["vocab_size"] == len(
         transformers.AutoTokenizer.from_pretrained(merged)
     )

@@ -12,6 +12,7 @@ STORED = {
     "mixed-ranks": ("qwen3", {"target_modules": peft_files.LINEAR, "use_rslora": True, "rank_pattern": {"k_proj": 2}}),
     "some-layers": ("llama", {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]}),
     "dora-with-biases": ("qwen2", {"target_modules": ["q_proj", "v_proj", "up_proj", "down_proj"], "use_dora": True}),
+    "whole-head": ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}),
     "latent": ("deepseek_v3", {"target_modules": peft_files.LATENT}),
     "mamba": ("nemotron_h", {"target_modules": ["in_proj", "up_proj"]}),
     "experts": ("qwen3_moe", {"target_modules": [], "target_parameters": [*peft_files.EXPERTS, "gate.weight"]}),
@@ -114,8 +115,10 @@ def test_wrong_adapter_keys(hf_model, new_run, keys, naming):
     new_run(hf_model("gpt_oss"), {"peft.type": "lora"}).refuses(keys, naming=naming, status=2)
 
 
-@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"target_modules": ["embed_tokens"]}])
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["lm_head"]}, {"modules_to_save": ["o_proj"]}, {"target_modules": ["embed_tokens"]}]
+)
 def test_an_adapter_that_cannot_be_trained_further_is_refused(hf_model, new_run, tmp_path, options):
-    hf = hf_model()
+    hf = hf_model(tie_word_embeddings=True)
     peft_files.make(hf, tmp_path / "adapter", **{"target_modules": ["q_proj"]} | options)
     new_run(hf, {"peft.adapter": tmp_path / "adapter"}).refuses(naming="merge-lora")
