@@ -34,6 +34,11 @@ def test_a_plugin_in_c_converts_and_computes_its_formula(mbridge, family_checks,
     assert [check["status"] for check in report["checks"]] == ["passed"] * 5
 
 
+def test_a_plugin_without_the_sdks_head_is_refused_as_a_classifier(mbridge, new_run):
+    run = new_run(None, {"model.config": ROOT / "sdk/example_c/tiny", "model.num_labels": 2})
+    run.refuses({}, "--plugin-path", library(mbridge, "example_c"), naming="no head for sequence classification")
+
+
 def test_a_plugin_with_shorter_structs_converts(mbridge, family_checks, tmp_path, monkeypatch):
     monkeypatch.setenv("MBRIDGE_PLUGIN_PATH", str(library(mbridge, "earlier")))
     hf = tmp_path / "hf"
