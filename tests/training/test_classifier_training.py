@@ -219,6 +219,13 @@ def test_a_bad_row_is_named_with_its_line(hf_model, new_run, labels, good, bad, 
     run.refuses(naming=f"run.jsonl, line 3: {naming}")
 
 
+def test_a_pair_is_never_truncated(hf_model, new_run):
+    rows = [{"chosen_ids": [5] * 24, "rejected_ids": [6] * length} for length in (24, 25)]
+    run = new_run(hf_model(), {"model.num_labels": 1, "train.train_iters": None}, rows).train()
+    assert (run.metrics("tokens"), run.metrics("labelled_tokens")) == ([48], [2])
+    assert "1 of 2 rows are longer than dataset.seq_length" in run.log
+
+
 def test_keys_that_cannot_go_with_the_model_or_the_data(hf_model, new_run):
     base = hf_model()
     run = new_run(classifiers.save(base), rows=labelled_rows())
