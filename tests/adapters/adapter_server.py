@@ -34,7 +34,7 @@ import megatron_server  # noqa: E402
 
 def forward_with_norm_output(self, x, **_):
     """An adapter reads the output of a folded norm, which Transformer Engine returns on request."""
-    normed = megatron_cpu.rms_norm(x, self.layer_norm_weight, self.eps)
+    normed = megatron_cpu.rms_norm(x, self.layer_norm_weight, self.eps, self.zero_centered)
     result = megatron_cpu.Linear.forward(self, normed)
     if not getattr(self, "return_layernorm_output", False):
         return result
