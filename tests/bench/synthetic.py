@@ -58,7 +58,7 @@ VISION: Config = {
         "hidden_size": 1152,
         "intermediate_size": 4304,
         "out_hidden_size": 2048,
-        "deepstack_visual_indexes": [8, 16, 24],
+        "deepstack_visual_indexes": [8, 16],
     },
 }
 MANY_EXPERTS: Config = MOE | {
