@@ -77,13 +77,14 @@ std::vector<std::vector<int64_t>> deal(const Trainer& trainer, int64_t count) {
   return hands;
 }
 
-void append(const Sample& sample, graph::Batch& batch) {
+void append(Sample sample, graph::Batch& batch) {
   batch.ids.insert(batch.ids.end(), sample.ids.begin(), sample.ids.end());
   batch.labels.insert(batch.labels.end(), sample.labels.begin(), sample.labels.end());
   batch.lengths.insert(batch.lengths.end(), sample.lengths.begin(), sample.lengths.end());
   batch.targets.insert(batch.targets.end(), sample.targets.begin(), sample.targets.end());
   batch.samples.push_back(static_cast<int32_t>(sample.ids.size()));
   batch.grids.insert(batch.grids.end(), sample.grids.begin(), sample.grids.end());
+  if (batch.patches.empty()) std::swap(batch.patches, sample.patches);
   batch.patches.insert(batch.patches.end(), sample.patches.begin(), sample.patches.end());
 }
 

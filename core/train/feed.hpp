@@ -37,6 +37,6 @@ SampleBounds assumed_bounds(const Job& job);
 // For each of a rank's micro-batches, its samples of a global batch. If that has only `count`, some are short or empty.
 std::vector<std::vector<int64_t>> deal(const Trainer& trainer, int64_t count);
 
-void append(const Sample& sample, graph::Batch& batch);
+void append(Sample sample, graph::Batch& batch);
 
 }  // namespace mbridge::train

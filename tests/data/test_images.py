@@ -197,7 +197,10 @@ def test_the_cache_needs_no_python_and_notices_what_changes(user):
     user.environment["MBRIDGE_PYTHON"] = "/absent"
     assert user.data(path)["training"] == first
     user.environment["MBRIDGE_PYTHON"] = python
+    (tokens,) = (user.folder / "cache/mbridge/tokens").glob("*.tokens")
+    in_use = tokens.stat().st_ino
     assert user.data("moved/rows.jsonl")["training"] == first
+    assert tokens.stat().st_ino == in_use  # a run that reads them would stop if they were replaced
     assert user.samples("other/rows.jsonl") == [packed(answered(user, other))]
 
     before = image.stat()

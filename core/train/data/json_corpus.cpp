@@ -196,7 +196,9 @@ std::shared_ptr<const Corpus> open_json_corpus(const Path& file, Opening& openin
     progress.reach(reader.position(), reader.size());
   }
   if (!stamp_of(file).same_content(stamp)) fail("{} changed while it was being read", file.string());
-  writer.commit(entries.tokens(encoder.used_tokenizer(), images.identity()), context.threads);
+  // If an image's file was only touched, the same tokens are already there, and other ranks or runs are reading them.
+  const Path path = entries.tokens(encoder.used_tokenizer(), images.identity());
+  if (!exists(path)) writer.commit(path, context.threads);
   if (!images.empty()) images.commit(entries.image_index());
   return entries.open(encoder.used_tokenizer(), images.identity());
 }

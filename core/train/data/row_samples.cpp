@@ -1,5 +1,7 @@
 #include "core/train/data/row_samples.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <mutex>
 #include <numeric>
@@ -73,6 +75,14 @@ ImageLoad images_of(std::span<const Piece> pieces) {
   return load;
 }
 
+// Faults on small pages would take several times as long as writing the values.
+void reserve_in_huge_pages(std::vector<float>& values, size_t count) {
+  values.reserve(count);
+  void* start = values.data();
+  size_t bytes = count * sizeof(float);
+  if (std::align(kPage, kPage, start, bytes) != nullptr) madvise(start, round_down(bytes, kPage), MADV_HUGEPAGE);
+}
+
 void append(const Piece& piece, Sample& sample) {
   std::vector<int32_t> ids(piece.length + (piece.continues ? 1 : 0));
   std::vector<int32_t> targets(piece.length + 1, kNoLabel);
@@ -123,7 +133,7 @@ class RowSamples final : public Samples {
     const int64_t index = position % per_epoch_ - turn_starts_[turn];
     const std::span pieces = block_.sample(permuted(index, block_.samples(), epoch_seed(turn + 1)));
     Sample sample;
-    sample.patches.reserve(images_of(pieces).patches * patch_width_);
+    reserve_in_huge_pages(sample.patches, images_of(pieces).patches * patch_width_);
     for (const Piece& piece : pieces) append(piece, sample);
     return sample;
   }

@@ -38,7 +38,9 @@ std::string with_runs_counted(std::string_view text, const std::string& placehol
   for (size_t start = 0; (start = text.find(placeholder)) != std::string_view::npos;) {
     shown += text.substr(0, start);
     int64_t count = 0;
-    for (text.remove_prefix(start); text.starts_with(placeholder); ++count) text.remove_prefix(placeholder.size());
+    // Some tokenizers put a space between tokens.
+    for (; count == 0 || start == 0 || (start == 1 && text[0] == ' '); start = text.find(placeholder), ++count)
+      text.remove_prefix(start + placeholder.size());
     shown += fmt::format("{}×{}", placeholder, count);
   }
   return shown.append(text);
