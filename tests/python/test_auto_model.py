@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import shutil
 import signal
 import threading
 import time
@@ -112,8 +113,10 @@ def test_batches_of_changing_sizes_may_wait_for_one_backward_pass(pair):
     assert_same_gradients(ours, theirs)
 
 
-def test_a_step_between_forward_and_backward_is_refused(pair):
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_step_between_forward_and_backward_is_refused(pair, is_trained):
     ours, _ = pair()
+    ours.model.norm.requires_grad_(is_trained)
     loss = ours(tokens(), labels=tokens()).loss
     with torch.no_grad():
         ours.model.norm.weight.add_(1)
@@ -266,6 +269,28 @@ def test_the_bridge_saves_one_whose_vocabulary_has_grown(pair, tmp_path):
     torch.testing.assert_close(saved.state_dict(), ours.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("change", ["override", "token", "generation", "deleted"])
+def test_the_bridge_saves_the_configs_that_the_model_has_now(hf_model, tmp_path, change):
+    folder = hf_model()
+    models.write_tokenizer(folder)
+    bridge = mbridge_native.AutoBridge.from_hf_pretrained(folder)
+    overrides = {"rms_norm_eps": 0.1} if change == "override" else {}
+    ours = mbridge_native.AutoModelForCausalLM.from_pretrained(folder, **overrides)
+    if change == "token":
+        ours.config.eos_token_id = 7
+    if change == "generation":
+        ours.generation_config.eos_token_id = [2, 7]
+    if change == "deleted":
+        shutil.rmtree(folder)
+    bridge.save_hf_pretrained(ours, tmp_path / "saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(saved.state_dict(), ours.state_dict(), atol=0, rtol=0)
+    assert saved.config.rms_norm_eps == ours.config.rms_norm_eps
+    assert saved.config.eos_token_id == ours.config.eos_token_id
+    assert saved.generation_config.eos_token_id == ours.generation_config.eos_token_id
+    assert (tmp_path / "saved/tokenizer.json").exists() == (change != "deleted")
+
+
 def test_generation_and_caches(pair):
     ours, theirs = (model.eval() for model in pair())
     for uses_cache in True, False:
@@ -275,6 +300,24 @@ def test_generation_and_caches(pair):
         cache = ours(tokens()[:, :-1]).past_key_values
         last = ours(tokens()[:, -1:], past_key_values=cache).logits
         torch.testing.assert_close(last, theirs(tokens(), logits_to_keep=1).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("labels", [None, tokens()])
+def test_gradients_pass_through_the_cache_of_an_earlier_call(pair, labels):
+    both = pair()
+    for model in both:
+        output = model(tokens(seed=1), labels=labels)
+        model(tokens(), labels=tokens(), past_key_values=output.past_key_values).loss.backward()
+    assert_same_gradients(*both)
+
+
+def test_a_cache_is_not_made_from_later_weights(pair):
+    ours, _ = pair()
+    output = ours(tokens(), labels=tokens())
+    output.loss.backward()
+    torch.optim.SGD(ours.parameters(), lr=1).step()
+    with pytest.raises(mbridge_native.UsageError, match="weights have changed"):
+        _ = output.past_key_values
 
 
 def test_copies_run_on_the_kernels_with_weights_of_their_own(pair):
@@ -293,6 +336,9 @@ def test_copies_run_on_the_kernels_with_weights_of_their_own(pair):
         ({"output_router_logits": True}, "output_router_logits"),
         ({"attention_mask": (tokens() % 5 > 0).long()}, "gaps"),
         ({"attention_mask": (torch.arange(21) > 3).long().expand(3, -1)}, "padding predicts"),
+        ({"is_causal": False}, "is_causal"),
+        ({"position_ids": (torch.arange(21) + 30 * (torch.arange(21) > 9))[None]}, "jump ahead"),
+        ({"use_cache": True}, "use_cache"),
     ],
 )
 def test_a_call_that_the_kernels_lack_runs_in_transformers(pair, inputs, reason):
@@ -309,6 +355,56 @@ def test_so_does_one_whose_config_asks_for_a_balance_loss(pair):
         )
 
 
+def doubled_attention(module, query, *args, **options):
+    return transformers.AttentionInterface()["sdpa"](module, 2 * query, *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model: setattr(model.model.layers[0].mlp.gate, "top_k", 3), "gate.top_k"),
+        (lambda model: model.model.rotary_emb.inv_freq.div_(4), "inv_freq"),
+        (lambda model: setattr(model.config, "num_hidden_layers", 1), "config.num_hidden_layers"),
+        (lambda model: setattr(model.config, "is_causal", False), "is_causal"),
+        (lambda model: model.set_attn_implementation("doubled"), "doubled"),
+    ],
+)
+def test_so_does_a_model_whose_settings_have_been_changed(pair, change, reason):
+    transformers.AttentionInterface.register("doubled", doubled_attention)
+    both = pair()
+    for model in both:
+        model(tokens())
+        change(model)
+    with pytest.warns(UserWarning, match=reason):
+        assert_same_step(*both, input_ids=tokens(), labels=tokens())
+
+
+def test_casts_and_new_special_tokens_leave_it_on_the_kernels(pair):
+    ours, _ = pair()
+    ours.config.pad_token_id, ours.config.use_cache = 0, False
+    ours.half().bfloat16().float()(tokens(), output_attentions=False)
+    assert ours.fallback_reason is None
+
+
+def test_shared_memory_stays_shared(pair):
+    ours, theirs = pair()
+    assert all(parameter.is_shared() for parameter in ours.share_memory().parameters())
+    assert_same_step(ours, theirs, input_ids=tokens(), labels=tokens())
+
+
+def test_offloaded_weights_are_never_read(pair):
+    ours = copy.deepcopy(pair()[0])
+    storage = ours.lm_head.weight.untyped_storage()
+    weights = mbridge_native.AutoBridge.from_hf_pretrained(ours.name_or_path).export_hf_weights(ours)
+    next(weights)
+    with pytest.raises(mbridge_native.UsageError, match="open export"):
+        storage.resize_(0)
+    weights.close()
+    storage.resize_(0)
+    with pytest.raises(mbridge_native.UsageError, match="offloaded"):
+        ours(tokens())
+
+
 def test_hooks_and_peft_layers_are_not_passed_over(pair):
     ours, theirs = pair("llama")
     hooks = [model.model.norm.register_forward_hook(lambda _, x, y: y * 2) for model in (ours, theirs)]
@@ -319,6 +415,15 @@ def test_hooks_and_peft_layers_are_not_passed_over(pair):
     with pytest.warns(UserWarning, match="q_proj has been replaced"):
         adapted(input_ids=tokens(), labels=tokens()).loss.backward()
     assert all(parameter.grad.any() for parameter in adapted.parameters() if parameter.requires_grad)
+    merged = adapted.merge_and_unload()
+    merged(tokens())
+    assert merged.fallback_reason is None
+
+
+def test_a_replica_of_data_parallel_runs_in_transformers(pair):
+    ours, theirs = pair()
+    with pytest.warns(UserWarning, match="DataParallel"):
+        assert torch.equal(ours._replicate_for_data_parallel()(tokens()).logits, theirs(tokens()).logits)
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,23 @@ def test_a_loop_with_spread_experts_and_their_copies_equals_one_process(hf_model
     on_ranks.run(4, train_with_spread_experts, 2, *(hf_model(kind, kind) for kind in kinds))
 
 
+def load_in_bf16(folder):
+    ours, theirs = (
+        each.from_pretrained(folder, dtype=torch.bfloat16) for each in (Spread, transformers.AutoModelForCausalLM)
+    )
+    whole = {name: value for name, value in theirs.state_dict().items() if ".experts." not in name}
+    assert any(value.dtype == torch.float32 for value in whole.values())
+    torch.testing.assert_close({name: ours.state_dict()[name] for name in whole}, whole, atol=0, rtol=0)
+    ours(tokens(), labels=tokens()).loss.backward()
+    ours.model.norm.weight = torch.nn.Parameter(ours.model.norm.weight.detach())
+    with pytest.raises(mbridge_native.UsageError, match="would not average"):
+        ours(tokens())
+
+
+def test_spread_experts_keep_a_routers_bias_in_float32(hf_model):
+    on_ranks.run(2, load_in_bf16, hf_model("deepseek_v3", dtype=torch.float32))
+
+
 def crowd_one_rank(folder):
     ours = mbridge_native.AutoModelForCausalLM.from_pretrained(folder, expert_parallel_size=5, dtype=torch.float32)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -136,3 +136,17 @@ def test_bad_batches_are_refused(hf_model):
         model.train_step(tokens(), tokens() + 1000)
     with pytest.raises(mbridge_native.UsageError, match="gaps"):
         model(tokens(), attention_mask=tokens() % 3)
+
+
+def test_what_a_module_would_ignore_is_refused(hf_model):
+    _, [model] = provide(hf_model())
+    assert model.to("cpu").float() is model
+    calls = {
+        "params_dtype": model.bfloat16,
+        "requires_grad": lambda: model.requires_grad_(False),
+        "no names": model.named_parameters,
+        "load_hf_weights": lambda: model.load_state_dict({}, strict=False),
+    }
+    for naming, call in calls.items():
+        with pytest.raises(mbridge_native.UsageError, match=naming):
+            call()

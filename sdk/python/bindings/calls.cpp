@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "core/base/hosting.hpp"
-#include "core/base/interrupt.hpp"
 
 namespace mbridge::python {
 namespace {
@@ -81,6 +80,7 @@ void bind_errors(nb::module_& module) {
   classes.system = add_class(module, "SystemCallError", "The system refused a call.",
                              nb::make_tuple(nb::handle(PyExc_OSError), classes.error));
   nb::register_exception_translator(translate);
+  module.def("throw_if_interrupted", &throw_if_interrupted, "On any thread, while Ctrl-C is stopping a call.");
 }
 
 }  // namespace mbridge::python

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "core/base/interrupt.hpp"
 #include "core/registry/registry.hpp"
 
 // What every call from Python into the core needs. The core's errors become mbridge_native.Error, its UsageError is
@@ -30,7 +31,12 @@ template <class Work>
 decltype(auto) without_gil(Work&& work) {
   const CtrlC ctrl_c;
   const nb::gil_scoped_release released;
-  return std::forward<Work>(work)();
+  try {
+    return std::forward<Work>(work)();
+  } catch (const Error&) {
+    throw_if_interrupted();  // a transfer that Ctrl-C has stopped fails like any other
+    throw;
+  }
 }
 
 // Those of MBRIDGE_PLUGIN_PATH and of the package, loaded at the first use.

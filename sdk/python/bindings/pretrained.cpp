@@ -49,6 +49,14 @@ auto differences_from(const SharedModel& self, const std::string& stated_json) {
   return found;
 }
 
+std::vector<std::tuple<std::string, Path>> copied_files(const SharedModel& self) {
+  std::vector<std::tuple<std::string, Path>> files;
+  for (const SideFile& file : self->side_files) {
+    if (!file.copied_from.empty()) files.emplace_back(file.name, file.copied_from);
+  }
+  return files;
+}
+
 }  // namespace
 
 std::optional<DType> dtype_named(const std::optional<std::string>& name) {
@@ -89,6 +97,7 @@ Model Pretrained::open(bool drop_mtp) const {
 void bind_pretrained(nb::module_& module) {
   nb::class_<SharedModel>(module, "Described", "A model's config, side files, names and shapes.")
       .def_prop_ro("settings_json", [](const SharedModel& self) { return self->settings.dump(); })
+      .def_prop_ro("copied_files", copied_files, "The name and the source of each side file that a save copies.")
       .def("differences", differences_from, "stated_json"_a,
            "The key, its own value and the stated one, of each setting that would change the logits.");
 

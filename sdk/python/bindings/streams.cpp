@@ -75,7 +75,9 @@ live::WeightStream& OpenStream::get() const {
 }
 
 void OpenStream::close() {
-  if (std::unique_ptr<live::WeightStream> stream = std::move(stream_)) {
+  std::unique_ptr<live::WeightStream> stream = std::move(stream_);
+  if (!stream) return;
+  {
     const nb::gil_scoped_release released;
     stream.reset();
   }

@@ -21,7 +21,7 @@ class OpenStream {
   ~OpenStream() { close(); }
 
   live::WeightStream& get() const;
-  bool is_open() const { return stream_ != nullptr; }
+  bool is_open() const { return owner_.is_valid(); }  // until its thread has ended
   void close();
 
   int device;

@@ -31,6 +31,8 @@ def pack(input_ids: torch.Tensor, attention_mask: torch.Tensor | None, position_
     # As in transformers, position_ids part documents only where there is no mask.
     if attention_mask is not None and not torch.equal(begins_document, begins_row):
         raise Unsupported("attention_mask has gaps, or comes with position_ids that jump")
+    if (begins_document & ~begins_row & (positions[1:] > positions[:-1])).any():
+        raise Unsupported("position_ids jump ahead")
     starts = [0, *(begins_document.nonzero()[:, 0] + 1).tolist(), len(row)]
     return Packed(ids[is_real].clamp(-1, 2**31 - 1).int(), torch.tensor(starts).diff().tolist(), is_real)
 

@@ -25,8 +25,7 @@ class OwnChannel:
     def start_on_host(
         self, sends: _distributed.Messages, receives: _distributed.Messages, purpose: str
     ) -> _distributed.Transfer:
-        works = _distributed.post(self.group, self.tag, sends, receives)
-        return _distributed.Transfer(works, purpose, torch.device("cpu"))
+        return _distributed.Transfer(self.group, self.tag, sends, receives, purpose, torch.device("cpu"))
 
 
 @functools.lru_cache(maxsize=1)

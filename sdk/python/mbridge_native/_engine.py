@@ -119,7 +119,10 @@ class Layers(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, run: Run, *parameters: torch.Tensor) -> torch.Tensor:
         context.run = run
-        context.save_for_backward(*parameters)
+        frozen = [
+            each for each in run.tensors.values() if isinstance(each, torch.nn.Parameter) and not each.requires_grad
+        ]
+        context.save_for_backward(*parameters, *(each for each in frozen if not each.is_inference()))
         return run.forward()
 
     @staticmethod

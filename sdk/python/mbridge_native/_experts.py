@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +81,11 @@ def build_without_weights(name: str, options: dict[str, Any]) -> transformers.Pr
 
 def load_own_part(model: transformers.PreTrainedModel, network: _core.Network, name: str, revision: str) -> None:
     whole = model.state_dict(keep_vars=True)
-    own = {each.name: torch.empty(each.shape, dtype=whole[each.name].dtype) for each in network.tensors}
+    wide = model._get_dtype_plan(model.dtype)  # from_pretrained keeps these in float32, and from_config does not
+    own = {}
+    for each in network.tensors:
+        is_wide = any(re.search(pattern, each.name) for pattern in wide)
+        own[each.name] = torch.empty(each.shape, dtype=torch.float32 if is_wide else whole[each.name].dtype)
     network.read(name, revision, list(own.values()))
     for path, buffer in list(model.named_buffers()):
         if path not in whole:
@@ -107,3 +112,13 @@ def average_gradients(model: torch.nn.Module, network: _core.Network, size: int)
         parameter.register_hook(functools.partial(average, copies if name in experts else dist.group.WORLD))
         if name in experts:
             parameter.register_post_accumulate_grad_hook(functools.partial(mark_partial, sharers))
+
+
+def require_averaged(model: torch.nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        hooks = (parameter._backward_hooks or {}).values()
+        if parameter.requires_grad and not any(getattr(hook, "func", None) is average for hook in hooks):
+            raise _core.UsageError(
+                f"{name} has been replaced, so the ranks would not average its gradient. With expert_parallel_size, "
+                "copy new values into a parameter."
+            )

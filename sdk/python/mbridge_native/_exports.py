@@ -8,6 +8,7 @@ from typing import Any
 from . import _core
 from ._channels import all_or_none, join_world
 from ._megatron_core import MegatronModel, finish_gathers
+from ._storage import Reading
 
 
 @dataclass
@@ -53,6 +54,6 @@ def start_stream(
             whereabouts = None if model.has_copies() else model.whereabouts()
         live = model.live(described, ranks)
         live.let_go()
-    stream = live.stream(options, (model.memory, model.shards))
+    stream = live.stream(options, (Reading(model.memory), model.shards))
     kept[key] = Kept(whereabouts, live, weakref.ref(stream))
     return stream

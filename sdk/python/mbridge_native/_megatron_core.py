@@ -12,6 +12,7 @@ import torch
 
 from . import _core
 from ._channels import all_or_none
+from ._storage import has_memory
 from ._weights import Shard
 
 # Settings that change what the rows of a weight mean, and not its shape.
@@ -56,7 +57,7 @@ def memory_of(tensor: torch.Tensor) -> int:
 def require_plain(name: str, tensor: torch.Tensor) -> None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise _core.UsageError(f"{name} is a {type(tensor).__name__}. FP8 parameters and FSDP are not supported.")
-    if tensor.numel() and not memory_of(tensor):
+    if not has_memory(tensor):
         raise _core.UsageError(f"{name} has no memory: it is offloaded, or on the meta device")
 
 

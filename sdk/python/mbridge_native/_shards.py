@@ -55,6 +55,8 @@ class Shard:
         dtype, *others = {tensors[member.name].dtype for member in self.members}
         if others or any(member.start is None for member in self.members):
             return
+        if self.device.type == "cpu" and any(tensors[member.name].is_shared() for member in self.members):
+            return  # other processes see them where they are
         self.shared = self.allocate(dtype)
         for member in self.members:
             tensor = tensors[member.name]

@@ -1,7 +1,7 @@
 """Hands the buckets of a stream to Python, one tensor at a time."""
 
 import atexit
-import weakref
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,14 +28,27 @@ class ConversionTask(NamedTuple):
     dtype: "torch.dtype"
 
 
-_open: "weakref.WeakSet[_core.WeightStream]" = weakref.WeakSet()
+_open: list[_core.WeightStream] = []  # in the order of their starts, which is the same on all ranks
+_closers: list[threading.Thread] = []
 
 
 @atexit.register
 def _close_all() -> None:
     # A stream's thread cannot get the GIL once the interpreter is ending.
-    for stream in list(_open):
+    for stream in _open.copy():
         stream.close()
+    for closer in _closers:
+        closer.join()
+
+
+def abandon(stream: _core.WeightStream) -> None:
+    """Closing waits for the stream's thread, and that for the other ranks. The garbage collector may call this on that
+    very thread, and at another time on each rank, so it must not wait for long."""
+    if stream.is_open:
+        closer = threading.Thread(target=stream.close, name="mbridge export", daemon=True)
+        closer.start()
+        _closers.append(closer)
+        closer.join(timeout=2)
 
 
 def tasks_of(stream: _core.WeightStream) -> list[ConversionTask]:
@@ -54,7 +67,8 @@ def tensors_of(
     import torch
 
     stream = start()
-    _open.add(stream)
+    _open[:] = [each for each in _open if each.is_open] + [stream]
+    _closers[:] = [each for each in _closers if each.is_alive()]
     try:
         while bucket := stream.next_bucket():
             bucket.reverse()
@@ -63,5 +77,7 @@ def tensors_of(
                 weight = capsule and torch.from_dlpack(capsule)
                 yield HFWeightTuple(name, weight if device is None or weight is None else weight.to(device))
                 del capsule, weight
-    finally:
-        stream.close()
+    except BaseException:
+        abandon(stream)
+        raise
+    stream.close()

@@ -8,8 +8,9 @@ import transformers
 
 from . import _core, _distributed, _experts
 from ._batches import Unsupported
-from ._causal_lm import Model, Native, native_class
+from ._causal_lm import Model, Native, location_of, native_class, shapes_of
 from ._engine import describe
+from ._structure import BOOKKEEPING
 
 
 class AutoModelForCausalLM:
@@ -27,7 +28,9 @@ class AutoModelForCausalLM:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
         model = upgraded(loaded[0] if options.get("output_loading_info") else loaded)
         if model.is_native and not options.keys() & {"subfolder", "config", "gguf_file"}:
-            model._native.came_from(name, model.config)
+            keys = options.keys() - BOOKKEEPING - {"torch_dtype"}
+            overrides = "generation_config" in keys or any(hasattr(model.config, key) for key in keys)
+            model._native.came_from(name, model, has_its_configs=not overrides)
         return loaded
 
     @staticmethod
@@ -44,7 +47,7 @@ def adopt(model: Model, native: Native) -> None:
 
 def upgraded(model: Model) -> Model:
     try:
-        adopt(model, Native(model))
+        adopt(model, Native(model, shapes_of(model.state_dict())))
     except Unsupported as reason:
         warnings.warn(f"this model runs in transformers, and not on mbridge's kernels: {reason}", stacklevel=3)
         model.is_native, model.fallback_reason = False, str(reason)
@@ -54,10 +57,11 @@ def upgraded(model: Model) -> Model:
 def load_spread(name: str, size: int, options: dict[str, Any]) -> Model:
     _experts.join_world(size)
     model = _experts.build_without_weights(name, options)
-    native = Native(model, size)
-    native.came_from(name, model.config)
-    network = describe(model.config, native.whole_shapes, size, _distributed.join())
-    _experts.load_own_part(model, network, native.checkpoint, native.revision)
+    whole_shapes = shapes_of(model.state_dict())
+    network = describe(model.config, whole_shapes, size, _distributed.join())
+    _experts.load_own_part(model, network, *location_of(name, model.config))
+    native = Native(model, whole_shapes, size)
+    native.came_from(name, model)
     try:
         adopt(model, native)
     except Unsupported as reason:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -187,6 +187,24 @@ class NativeModel(torch.nn.Module):  # type: ignore[misc]
 
     def state_dict(self, *_: object, **__: object) -> Any:
         raise UsageError("this model has no state_dict: use the bridge's export_hf_weights or save_hf_pretrained")
+
+    # Module's own would find no parameters, and do nothing in silence.
+    def load_state_dict(self, *_: object, **__: object) -> Any:
+        raise UsageError("this model has no state_dict: use the bridge's load_hf_weights")
+
+    def named_parameters(self, *_: object, **__: object) -> Any:
+        raise UsageError("this model's parameters have no names: the bridge's export_hf_weights gives its weights")
+
+    def requires_grad_(self, *_: object, **__: object) -> Any:
+        raise UsageError("train_step ignores requires_grad: the provider's recipe says what is trained")
+
+    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "NativeModel":
+        """What `to()` and its kin call."""
+        largest = max(self.parameters(), key=torch.numel)
+        moved = function(largest.new_empty(0))
+        if (moved.dtype, moved.device) != (largest.dtype, largest.device):
+            raise UsageError("this model cannot be moved or cast: set the provider's device and params_dtype")
+        return self
 
     @contextlib.contextmanager
     def live_shards(self, writes: bool) -> Iterator[list[Shard]]:
