@@ -23,7 +23,7 @@ def write_tensors(folder: Path, weights):
 
 
 def config(folder: Path):
-    return json.loads((folder / "config.json").read_text())
+    return json.loads((folder / "config.json").read_bytes())
 
 
 def edit_config(folder: Path, drop=(), **changes):
