@@ -8,6 +8,7 @@ with the files in the page cache. CPU time is summed over the ranks.
 
 import argparse
 import collections
+import contextlib
 import importlib
 import json
 import os
@@ -94,7 +95,9 @@ def run_rank(rank: int, ranks: int, folder: Path, sizes: dict[str, int], trials:
     result["our_first_export"] = timed(lambda: drain(ours.export_hf_weights(model)), 1)
     Path("/proc/self/clear_refs").write_text("5")
     before = status_bytes("VmRSS:")
-    result["our_export"] = timed(lambda: drain(ours.export_hf_weights(model)), trials)
+    # What lets Megatron run on a CPU slows every call on a tensor. Only the peer suffers from that too, not memcpy.
+    with torch._C.DisableTorchFunction() if ranks == 1 else contextlib.nullcontext():
+        result["our_export"] = timed(lambda: drain(ours.export_hf_weights(model)), trials)
     result["added_bytes"] = status_bytes("VmHWM:") - before
     if ranks > 1:
         result["our_export_to_rank_0"] = timed(lambda: drain(ours.export_weights(model, only_master_rank=True)), trials)

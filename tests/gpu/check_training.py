@@ -32,7 +32,9 @@ FAMILIES = {
     "gpt_oss": SIZES | {"head_dim": 64},
 }
 BF16 = {"mixed_precision": "bf16_mixed"}
-LEAST_COSINES = {"bf16_mixed": 0.98, "bf16_with_mxfp8_mixed": 0.8, "bf16_with_nvfp4_mixed": 0.4} | {
+# BF16 sends a few tokens to other experts, and a second step would magnify that by chance.
+ONE_STEP = {"train.train_iters": 1}
+LEAST_COSINES = {"bf16_with_mxfp8_mixed": 0.8, "bf16_with_nvfp4_mixed": 0.4} | {
     f"bf16_with_fp8_{scaling}_scaling_mixed": 0.8 for scaling in ("delayed", "current", "subchannel")
 }
 ADAPTERS = {kind: {"peft.type": kind, "peft.target_modules": "all-linear"} for kind in ("lora", "dora")}
@@ -85,15 +87,20 @@ class Family:
 
 def checks_of(family, stage, name):
     """Yields each check's title and function."""
-    exact = family.train({})
+    exact, first = family.train({}), family.train(ONE_STEP)
+
+    def check_bf16(keys, ranks=1):
+        return family.check_near(first, keys | BF16 | ONE_STEP, 0.98, ranks)
+
     if stage == "ranks":
         for title, (ranks, keys) in LAYOUTS.items():
             if title != "EP=2" or name != "llama":
                 yield f"{title} fp32", lambda keys=keys, ranks=ranks: family.check_near(exact, keys, 0.99999, ranks)
-                yield f"{title} BF16", lambda keys=keys, ranks=ranks: family.check_near(exact, keys | BF16, 0.98, ranks)
+                yield f"{title} BF16", lambda keys=keys, ranks=ranks: check_bf16(keys, ranks)
         return
     yield "logits", family.check_logits
     yield "fp32", lambda: family.check_against_pytorch(exact)
+    yield "bf16_mixed", lambda: check_bf16({})
     for recipe, least in LEAST_COSINES.items():
         yield recipe, lambda recipe=recipe, least=least: family.check_near(exact, {"mixed_precision": recipe}, least)
     for kind, keys in ADAPTERS.items():
