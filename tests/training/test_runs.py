@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -297,3 +298,13 @@ def test_other_metrics_are_set_aside_and_a_finished_run_is_not_claimed_elsewhere
     run.train()
     assert (run.folder / "metrics.1.jsonl").read_text() == "theirs"
     run.refuses({"checkpoint.load": run.folder, "checkpoint.save": tmp_path / "other"}, naming="nothing to train")
+
+
+def test_a_run_that_was_stored_with_record_1_still_resumes(new_run):
+    golden = Path(__file__).parents[1] / "golden/training_1"
+    run = new_run(golden / "hf")
+    shutil.copytree(golden / "run", run.folder)
+    model = hf_files.load(golden / "hf")
+    before = training.state_of(model)
+    training.assert_same_metrics(run.resume(), training.train_in_pytorch(model, run.rows))
+    training.assert_same_update(before, hf_files.load(run.export()).state_dict(), model.state_dict())

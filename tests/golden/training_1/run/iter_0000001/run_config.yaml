@@ -1,0 +1,30 @@
+checkpoint:
+  save_optim: false
+  save_rng: false
+  fully_parallel_save: true
+model:
+  _target_: "megatron.bridge.models.gpt_provider.GPTModelProvider"
+  activation_func: {"_call_":false,"_target_":"torch.nn.functional.silu"}
+  add_bias_linear: false
+  attention_dropout: 0.0
+  bf16: false
+  ffn_hidden_size: 16
+  fp16: false
+  gated_linear_unit: true
+  hidden_dropout: 0.0
+  hidden_size: 16
+  init_method_std: 0.02
+  kv_channels: 8
+  layernorm_epsilon: 1.0e-06
+  normalization: "RMSNorm"
+  num_attention_heads: 2
+  num_layers: 1
+  num_query_groups: 1
+  params_dtype: {"_call_":false,"_target_":"torch.float32"}
+  pipeline_model_parallel_size: 1
+  position_embedding_type: "rope"
+  rotary_base: 10000.0
+  seq_length: 128
+  share_embeddings_and_output_weights: true
+  tensor_model_parallel_size: 1
+  vocab_size: 203
