@@ -115,7 +115,8 @@ class Provider:
         by_flag = None if self.bf16 is None else torch.bfloat16 if self.bf16 else torch.float32
         asked = {self.params_dtype, self.pipeline_dtype, by_flag, torch.float16 if self.fp16 else None} - {None}
         if not asked:
-            name = self.bridge.dtype or self.bridge.hf_config.get("dtype") or self.bridge.hf_config.get("torch_dtype")
+            config = self.bridge.hf_config.get("text_config", {}) | self.bridge.hf_config
+            name = self.bridge.dtype or config.get("dtype") or config.get("torch_dtype")
             # float16 is widened, as BF16 cannot hold it.
             return torch.bfloat16 if name == "bfloat16" else torch.float32
         if len(asked) > 1 or not asked <= {torch.float32, torch.bfloat16}:
