@@ -3,6 +3,7 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/comparison.hpp"
+#include "core/bridge/config_dtype.hpp"
 #include "core/bridge/offsets.hpp"
 #include "core/bridge/quantised/encoded_source.hpp"
 #include "core/formats/run_folder.hpp"
@@ -74,10 +75,8 @@ std::string config_text(const Model& model, DType dtype) {
   // A config that came with weights of this dtype stays as it is, whatever it says.
   if (model.hf_layout.dtype == dtype && model.origin == (model.checkpoint.hf_folder / kConfigFile).string())
     return config.text();
-  const bool inferred = !config.was_read();
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (inferred || config.hf.contains(key)) config.hf[key] = name_of(dtype);
-  }
+  if (!config.was_read()) config.hf.update({{"dtype", nullptr}, {"torch_dtype", nullptr}});
+  for (const auto& place : dtype_places(config.hf)) config.hf[place] = name_of(dtype);
   return config.text();
 }
 

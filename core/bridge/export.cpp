@@ -50,7 +50,7 @@ Exported exported(const Model& model, const ConversionOptions& options) {
   if (options.quantise.empty()) return {plain, text};
   const quantised::QuantisedModel result = quantised::quantise(model, plain, options);
   Json config = parse_json_object(text, model.origin);
-  config.update(result.config_entries);
+  config.update(result.config_entries, /*merge_objects=*/true);
   return {result.tensors, dump_json(config), result.side_files,
           [tensors = result.tensors] { return tensors->errors().to_json(); }};
 }
@@ -68,11 +68,13 @@ Output plan_export(const Model& model, const ConversionOptions& options, const s
   output.quantisation_report = result.quantisation_report;
   output.side_files = model.side_files;
   output.side_files.insert(output.side_files.end(), result.side_files.begin(), result.side_files.end());
-  const bool is_written = !options.output.destination.empty();
-  if (is_written && std::none_of(model.side_files.begin(), model.side_files.end(),
-                                 [](const SideFile& file) { return is_tokenizer_file(file.name); })) {
-    log::info("the export has no tokenizer; --tokenizer attaches one");
-  }
+  const auto lacks = [&](bool (*is_wanted)(const std::string& name)) {
+    return !options.output.destination.empty() && std::ranges::none_of(model.side_files, is_wanted, &SideFile::name);
+  };
+  if (lacks(is_tokenizer_file)) log::info("the export has no tokenizer; --tokenizer attaches one");
+  if (model.description.images &&
+      lacks([](const std::string& name) { return name.ends_with("processor_config.json"); }))
+    log::warning("the export has no image processor, so it can take only text; --hf-model names a model that has one");
   output.side_files.push_back(
       {kProvenanceFile, dump_json(make_provenance(verb, model.checkpoint, model.architecture, options.recorded))});
   if (shards.make_index)

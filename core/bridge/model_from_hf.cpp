@@ -1,5 +1,6 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/config_dtype.hpp"
 #include "core/bridge/model.hpp"
 #include "core/bridge/offsets.hpp"
 #include "core/bridge/tensor_audit.hpp"
@@ -12,9 +13,7 @@ void decode(Model& model) {
   const quantised::DecodedSource& decoded = *model.decoded;
   model.stored_values = quantised::in_model_order(model.decoded);
   model.forget_quantisation();
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (model.hf.contains(key)) model.hf[key] = name_of(main_dtype(decoded));
-  }
+  for (const auto& place : dtype_places(model.hf)) model.hf[place] = name_of(main_dtype(decoded));
   for (const auto& [scheme, count] : decoded.weights_by_scheme()) log::info("{} weights are {}", count, scheme);
   std::vector<std::string> calibrated;
   for (const size_t extra : decoded.extras()) {

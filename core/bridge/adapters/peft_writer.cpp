@@ -165,6 +165,7 @@ class PeftWriter {
     }
     adapted_[band.tensor] = true;
     if (leaf_of(module_of(parameter_name(band))) == "linear_kv_up_proj") absorbed_ = leaf_of(stem);
+    adapts_tower_ |= in_tower(parameter_name(band));
     has_fusible_experts_ |= matrix.has_experts && !band.transposed;
     fuses_experts_ |= may_swap;
   }
@@ -256,6 +257,10 @@ class PeftWriter {
       log::warning(
           "vLLM 0.25 loads an adapter of {} and never applies it. To serve this one, export with --merge-lora.",
           absorbed_);
+    if (adapts_tower_)
+      log::warning(
+          "vLLM skips an adapter's factors for the tower and the aligner, unless it is started with "
+          "--enable-tower-connector-lora. Use that, or export with --merge-lora.");
     if (fuses_experts_) {
       log::warning("the fused experts are laid out for PEFT {}; for vLLM, export with --expert-layout per-expert",
                    swaps_ ? "0.18 (see --peft-version)" : "0.19 and later (see --peft-version)");
@@ -278,6 +283,7 @@ class PeftWriter {
   std::string absorbed_;  // the module that servers fold into latent attention, if it is adapted
   bool has_full_tensors_ = false;
   bool has_biases_ = false;
+  bool adapts_tower_ = false;
   bool has_fusible_experts_ = false;
   bool fuses_experts_ = false;
 };

@@ -5,6 +5,7 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/projections.hpp"
+#include "core/bridge/config_dtype.hpp"
 #include "core/bridge/quantised/output_formats.hpp"
 
 namespace mbridge::quantised {
@@ -198,8 +199,9 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
   QuantisedModel result{tensors, Json::object()};
   const Path path = checkpoint.hf_folder / kConfigFile;
   const Json config = parse_json_object(read_text(path), path.string());
-  for (const char* key : {kConfigKey, "dtype", "torch_dtype"}) {
-    if (config.contains(key) && (key == kConfigKey || !options.dtype)) result.config_entries[key] = config[key];
+  if (config.contains(kConfigKey)) result.config_entries[kConfigKey] = config[kConfigKey];
+  for (const auto& place : dtype_places(config)) {
+    if (!options.dtype) result.config_entries[place] = config[place];
   }
   for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
     const Json& skipped = member(member(config, kConfigKey), key);
