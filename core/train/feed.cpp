@@ -2,6 +2,7 @@
 
 #include "core/base/log.hpp"
 #include "core/bridge/settings.hpp"
+#include "core/train/freezing.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -30,6 +31,7 @@ Feed::Feed(const Job& job, bool show_progress, int threads)
               job.scoring},
       data(open_data(job.recipe.dataset, context)),
       repeats_(context.wants_prompts ? job.recipe.grpo.num_generations : 1) {
+  if (context.images && data.training->most_images().images == 0) require_trained_language_model(job.graph);
   if (const Json& longest = member(job.model.settings, "seq_length"); longest.is_number() && longest < bounds().tokens)
     log::warning("samples have up to {} tokens, and the model's config allows for {}", bounds().tokens,
                  mbridge::show(longest));

@@ -39,4 +39,24 @@ void require_no_frozen_adapter(const graph::Graph& graph, const Recipe::Model& k
   }
 }
 
+void require_still_frozen(const Json& saved_recipe, const Recipe::Model& keys) {
+  for (const Part part : {Part::language, Part::tower, Part::aligner}) {
+    if (is_frozen(part, keys) || !truthy(member(saved_recipe, key_of(part)))) continue;
+    throw UsageError(
+        fmt::format("{} is false, but the run that is resumed has it set. Restore it, or start a new run from that "
+                    "run's weights.",
+                    key_of(part)));
+  }
+}
+
+void require_trained_language_model(const graph::Graph& graph) {
+  const auto learns_from_text = [&](const graph::Parameter& each) {
+    return each.trainable && graph.part_of(each) == Part::language;
+  };
+  if (std::ranges::any_of(graph.parameters, learns_from_text)) return;
+  throw UsageError(
+      "no row that is trained on has an image, and the language model is frozen or not adapted, so there is nothing "
+      "to train");
+}
+
 }  // namespace mbridge::train

@@ -6,6 +6,7 @@
 #include "core/formats/torch_dist_reader.hpp"
 #include "core/train/adapter_bridge.hpp"
 #include "core/train/computed_source.hpp"
+#include "core/train/freezing.hpp"
 
 namespace mbridge::train {
 namespace {
@@ -117,6 +118,9 @@ void resume(Job& job, const Checkpoint& checkpoint) {
                     record.at("data_identity")};
     add_recorded_adapters(job.graph, record.at("adapters"));
     job.frozen_record = member(record, "frozen");
+    // Without the peft keys, an adapter goes on as it was.
+    if (!job.trains_adapter || !job.recipe.peft.type.empty())
+      require_still_frozen(record.at("recipe"), job.recipe.model);
     reconcile_recipes(record.at("recipe"), job.recipe);
   } catch (const Json::exception& error) {
     fail("the record of the run in {} is damaged: {}", checkpoint.folder.string(), error.what());

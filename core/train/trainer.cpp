@@ -185,7 +185,7 @@ void Trainer::summarise_loads(graph::Tally& tally, StepResult& result) {
 void Trainer::steer_routers(const graph::Tally& tally) {
   const auto rate = static_cast<float>(job.recipe.model.moe_router_bias_update_rate);
   for (const graph::Node* router : routers_) {
-    if (rate == 0 || job.trains_adapter || router->parameters.empty() ||
+    if (rate == 0 || job.trains_adapter || job.recipe.model.freeze_language_model || router->parameters.empty() ||
         placement.stage_of(router->segment) != placement.stage)
       continue;
     const Tensor bias = weights.value(router->parameters[0]), change = steering_of(executor, bias.width);

@@ -154,6 +154,32 @@ def test_ms_swifts_layout_has_transformers_own_tower(save, mbridge, family_check
     hf_files.assert_same_bits(family_checks.exported(swift, "--hf-model", hf), hf)
 
 
+def test_a_cast_reaches_the_dtype_that_only_the_text_config_states(save, mbridge, family_checks, tmp_path):
+    hf = save("dense")
+    config = hf_files.config(hf)
+    del config["dtype"]
+    config["text_config"]["dtype"] = "bfloat16"
+    (hf / "config.json").write_text(json.dumps(config))
+    checkpoint, fp8, plain = family_checks.imported(hf)[0], tmp_path / "fp8", tmp_path / "plain"
+    cast = family_checks.exported(checkpoint, "--torch-dtype", "float16")
+    assert hf_files.config(cast)["text_config"] == config["text_config"] | {"dtype": "float16"}
+    mbridge("quantize", "--hf-model", hf, "--format", "fp8", "--output", fp8)
+    (fp8 / "config.json").write_text((fp8 / "config.json").read_text().replace("bfloat16", "float16"))
+    mbridge("import", "--hf-model", fp8, "--megatron-path", plain)
+    assert hf_files.config(family_checks.exported(plain))["text_config"]["dtype"] == "bfloat16"
+    restored = family_checks.exported(plain, "--hf-model", fp8, "--quantize", "source")
+    assert hf_files.config(restored) == hf_files.config(fp8)
+
+
+def test_an_export_without_an_image_processor_says_so(save, mbridge, family_checks, tmp_path):
+    hf = save("dense")
+    checkpoint = family_checks.imported(hf)[0]
+    shutil.rmtree(checkpoint / "iter_0000001/huggingface")
+    words = ["export", "--megatron-path", checkpoint, "--hf-path", tmp_path / "out", "--overwrite"]
+    assert "no image processor" in mbridge(*words, "--tokenizer", hf).stderr
+    assert "no image processor" not in mbridge(*words, "--hf-model", hf).stderr
+
+
 def test_a_reference_with_another_tower_is_refused(save, mbridge, family_checks, tmp_path):
     checkpoint = family_checks.imported(save("dense"))[0]
     other = save("dense", "other", vision={"num_heads": 2, "deepstack_visual_indexes": [1, 2]})
@@ -265,7 +291,9 @@ def test_an_adapter_of_both_towers_trains_as_in_peft(save, new_run, rows, tmp_pa
 )
 def test_a_new_adapter_leaves_out_what_is_frozen_or_not_named(save, new_run, rows, tmp_path, keys, parts):
     hf = save("dense")
-    run = new_run(hf, KEYS | {"peft.type": "lora", "peft.dim": 4} | keys, rows).train()
+    keys = KEYS | {"peft.type": "lora", "peft.dim": 4, "checkpoint.save_safetensors": True} | keys
+    run = new_run(hf, keys, rows).train()
+    assert ("--enable-tower-connector-lora" in run.log) == (parts != {"language_model"})
     adapter = shutil.copytree(run.export(), tmp_path / "adapter")
     assert {part for part, holds in PARTS.items() for name in peft_files.tensors(adapter) if holds(name)} == parts
     merged = hf_files.load(run.export("--merge-lora", "--hf-model", hf, "--torch-dtype", "float32"))
@@ -350,6 +378,21 @@ def test_refuses_by_name(save, new_run, hf_model, mbridge, rows, tmp_path):
     text.refuses({"model.freeze_vision_model": True}, naming="model.freeze_vision_model", status=2)
     words = ["import", "--hf-model", hf, "--megatron-path", tmp_path / "out", "--megatron-args"]
     mbridge.refuses(*words, naming="--megatron-args", status=2)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model.freeze_language_model": True}, {"peft.type": "lora", "peft.target_modules": "qkv"}]
+)
+def test_text_alone_cannot_train_only_the_tower(save, new_run, keys):
+    new_run(save("dense"), keys).refuses(naming="nothing to train", status=2)
+
+
+@pytest.mark.parametrize("peft", [None, "lora"])
+def test_a_resumed_run_cannot_thaw_a_part(save, new_run, rows, peft):
+    key = "model.freeze_vision_model"
+    run = new_run(save("dense"), KEYS | {key: True, "peft.type": peft}, rows).train({"train.exit_interval": 1})
+    run.refuses({"checkpoint.load": run.folder, key: False}, naming=key, status=2)
+    assert run.resume({"peft.type": None, key: None} if peft else {}).iterations() == [1, 2]
 
 
 def test_new_tokens_beside_an_adapter_and_images(save, rows, new_run):
