@@ -107,6 +107,17 @@ def test_an_adapter_brings_its_head(mbridge, hf_model, tmp_path, base_has_head, 
         assert (arguments["task_type"], arguments["modules_to_save"]) == ("seq_cls", ["output_layer"])
 
 
+def test_a_quantised_base_keeps_its_format_and_its_new_head_stays_plain(mbridge, hf_model, tmp_path):
+    hf, adapter, fp8 = hf_model(), tmp_path / "adapter", tmp_path / "fp8"
+    mbridge("quantize", "--hf-model", hf, "--format", "fp8", "--output", fp8)
+    classifiers.save_adapter(classifiers.with_new_head(hf, 3), adapter)
+    merged = Jobs(mbridge, fp8)("merge-lora", adapter, "--quantize", "source")
+    head = peft_files.tensors(adapter)["base_model.model.score.weight"]
+    assert torch.equal(hf_files.tensors(merged)["score.weight"], head.bfloat16())
+    assert hf_files.tensors(merged).keys() ^ hf_files.tensors(fp8).keys() == {"score.weight", "lm_head.weight"}
+    assert "score" in hf_files.config(merged)["quantization_config"]["modules_to_not_convert"]
+
+
 def test_what_is_refused(mbridge, hf_model, tmp_path):
     base = hf_model()
     hf = classifiers.save(base)

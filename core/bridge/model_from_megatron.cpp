@@ -56,6 +56,20 @@ void take_problem_type(const SavedSettings& saved, ModelConfig& config) {
   apply_head_record({{"problem_type", member(saved.values, "problem_type")}}, config.hf);
 }
 
+// A reference may be what a classifier's run began from: a language model, or a classifier that had another loss.
+void take_own_head(Model& model, const SavedSettings& saved, const Path& config_folder, const Registry& registry) {
+  const bool is_new = label_count(model.settings) == 0;
+  if (is_new) {
+    model.make_classifier(label_count(saved.values));
+    take_padding_token(model, model.side_files);
+  }
+  take_problem_type(saved, model);
+  const Path& own = model.checkpoint.hf_folder;
+  if (own.empty() || own == config_folder) return;
+  const Json record = head_record(ModelConfig::read(own / kConfigFile, registry));
+  apply_head_record(is_new ? record : Json{{"problem_type", member(record, "problem_type")}}, model.hf);
+}
+
 void forget_mtp(Json& values) {
   values["mtp_num_layers"] = 0;
   for (const char* key : {"hybrid_layer_pattern", "hybrid_override_pattern"}) {
@@ -88,16 +102,10 @@ void settle_config(Model& model, const SavedSettings& saved, const ModelOptions&
          config.architecture->model_type);
   }
   if (options.drop_mtp) config.drop_mtp();
-  // A classifier's run may name only the language model that it began from.
-  if (const int64_t labels = label_count(saved.values); labels > 0 && label_count(config.settings) == 0) {
-    config.make_classifier(labels);
-    take_padding_token(config, model.side_files);
-    take_problem_type(saved, config);
-    if (const Path& own = model.checkpoint.hf_folder; !own.empty())
-      apply_head_record(head_record(ModelConfig::read(own / kConfigFile, registry)), config.hf);
-  }
-  if (model.checkpoint.provenance.contains(kNewTokensKey) && count_of(config.settings, "vocab_size") < rows)
-    config.change_setting("vocab_size", rows);
+  if (label_count(saved.values) > 0) take_own_head(model, saved, folder, registry);
+  if (const int64_t real = saved.real_vocabulary.value_or(rows);
+      model.checkpoint.provenance.contains(kNewTokensKey) && count_of(config.settings, "vocab_size") < real)
+    config.change_setting("vocab_size", real);
   config.require_agreement(saved);
   require_only_padding_cut(model, rows, saved);
   model.forget_quantisation();
@@ -123,6 +131,7 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   const bool reference_has_files = options.reference && !options.reference->is_megatron;
   const Source* files = reference_has_files ? options.reference->stored.get() : nullptr;
   const FormChooser choose = form_chooser(options, files, model.hf_layout.forms);
+  warn_of_missing_tokens(saved, model.side_files);
   settle_config(model, saved, options, rows, choose, registry);
   if (const int64_t kept = count_of(model.settings, "vocab_size"); kept < rows)
     log::info("leaving out {} rows that pad the vocabulary of {}", rows - kept, kept);

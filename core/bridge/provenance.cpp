@@ -1,6 +1,7 @@
 #include "core/bridge/provenance.hpp"
 
 #include "core/base/module.hpp"
+#include "core/bridge/reshaping.hpp"
 #include "core/bridge/side_files.hpp"
 
 namespace mbridge {
@@ -43,6 +44,7 @@ Json make_provenance(const std::string& command, const Checkpoint& source, const
                      {"command", command},
                      {"source", from},
                      {"options", options}};
+  if (source.provenance.contains(kNewTokensKey)) provenance[kNewTokensKey] = source.provenance[kNewTokensKey];
   if (architecture != nullptr) {
     provenance["plugin"] = {{"name", architecture->plugin_name},
                             {"version", architecture->plugin_version},

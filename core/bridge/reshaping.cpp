@@ -1,5 +1,7 @@
 #include "core/bridge/reshaping.hpp"
 
+#include "core/base/log.hpp"
+#include "core/base/text.hpp"
 #include "core/bridge/classifier.hpp"
 #include "core/bridge/megatron_keys.hpp"
 #include "core/bridge/megatron_names.hpp"
@@ -9,7 +11,7 @@
 namespace mbridge {
 namespace {
 
-// After a change of its config. Each parameter keeps the elements that it had.
+// After a change of its config. Each parameter keeps the elements that still fit.
 void describe_again(Model& model, bool has_new_head) {
   const Description before = model.description;
   model.description = model.architecture->describe(model.settings, form_chooser({}, nullptr, before.forms));
@@ -30,8 +32,9 @@ void describe_again(Model& model, bool has_new_head) {
     const Dims& shape = before.parameters()[old].shape;
     if (shape != parameter.shape) model.unfilled.insert(parameter.name);
     const Dims origin = Dims::filled(shape.rank(), 0);
+    const Dims kept = intersection(Box::whole(shape), Box::whole(parameter.shape)).size;
     mapping->pieces.push_back(
-        {shape, {View::trailing(old, origin, shape.rank()), View::trailing(i, origin, shape.rank())}});
+        {kept, {View::trailing(old, origin, shape.rank()), View::trailing(i, origin, shape.rank())}});
   }
   if (model.parameters) model.parameters = std::make_shared<MappedSource>(model.parameters, mapping, kParameters);
 }
@@ -48,10 +51,21 @@ Model with_vocabulary(Model model, int64_t rows) {
   if (!model.stored_vocabulary) model.stored_vocabulary = count_of(model.settings, "vocab_size");
   model.change_setting("vocab_size", rows);
   if (count_of(model.settings, "vocab_size") != rows)
-    fail("the plugin {} does not write vocab_size to a config, so the vocabulary cannot grow",
+    fail("the plugin {} does not write vocab_size to a config, so the vocabulary cannot be resized",
          model.architecture->plugin_name);
   describe_again(model, /*has_new_head=*/false);
   return model;
+}
+
+void warn_of_missing_tokens(const SavedSettings& saved, const std::vector<SideFile>& tokenizer) {
+  std::vector<std::string> tokens;
+  for (const Json& token : member(saved.values, kNewTokensKey)) {
+    if (token.is_string()) tokens.push_back(token);
+  }
+  if (tokens.empty()) return;
+  if (const std::vector<std::string> missing = read_tokenizer(tokenizer, tokens).missing; !missing.empty())
+    log::warning("the run added tokens that this tokenizer lacks: {}. Name the run's own with --tokenizer.",
+                 list_some(missing));
 }
 
 void take_padding_token(ModelConfig& config, const std::vector<SideFile>& tokenizer) {

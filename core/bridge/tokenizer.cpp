@@ -78,7 +78,7 @@ class VocabularyScan final : public nlohmann::json_sax<Json> {
 
 }  // namespace
 
-TokenizerFacts read_tokenizer(const std::vector<SideFile>& files) {
+TokenizerFacts read_tokenizer(const std::vector<SideFile>& files, const std::vector<std::string>& sought) {
   const auto path_of = [&](const std::string& name) {
     const auto found =
         std::find_if(files.begin(), files.end(), [&](const SideFile& file) { return file.name == name; });
@@ -91,6 +91,7 @@ TokenizerFacts read_tokenizer(const std::vector<SideFile>& files) {
   }
 
   VocabularyScan scan;
+  for (const std::string& token : sought) scan.wanted[token];
   std::map<std::string, std::string> special;
   for (const std::string role : {"bos_token", "eos_token", "pad_token"}) {
     const Json& token = member(config, role).is_object() ? member(config[role], "content") : member(config, role);
@@ -111,6 +112,9 @@ TokenizerFacts read_tokenizer(const std::vector<SideFile>& files) {
   if (has_vocabulary) facts.size = scan.size;
   for (const auto& [key, token] : special) {
     if (scan.wanted[token]) facts.token_ids[key] = *scan.wanted[token];
+  }
+  for (const std::string& token : sought) {
+    if (!scan.wanted[token]) facts.missing.push_back(token);
   }
   return facts;
 }

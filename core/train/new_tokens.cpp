@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "core/base/log.hpp"
+#include "core/base/text.hpp"
 #include "core/bridge/adapters/factor.hpp"
 #include "core/bridge/reshaping.hpp"
 #include "core/bridge/settings.hpp"
@@ -30,9 +31,11 @@ void require_text(const std::string& token) {
     fail("{} has {}, which is not UTF-8 text", kKey, written(Json::error_handler_t::replace));
 }
 
-// The data also need the config and the like.
-void copy_side_files(const Path& from, const Path& to) {
-  for (const SideFile& file : find_side_files(from)) {
+// The data also need the configs. The folder may hold anything else.
+void copy_tokenizer(const Path& from, const Path& to) {
+  const auto is_needed =
+      +[](const std::string& name) { return is_tokenizer_file(name) || name.ends_with("config.json"); };
+  for (const SideFile& file : find_side_files(from, is_needed)) {
     create_directories((to / file.name).parent_path());
     file.write(to);
   }
@@ -99,7 +102,7 @@ NewTokens add_new_tokens(Model& model, const std::vector<std::string>& tokens, c
   if (!holds_tokenizer(tokenizer))
     fail("{} needs a tokenizer, and the model has none. Name one with dataset.tokenizer.", kKey);
   NewTokens added{std::make_shared<TemporaryFolder>()};
-  copy_side_files(tokenizer, added.tokenizer->path());
+  copy_tokenizer(tokenizer, added.tokenizer->path());
   const Json ids = TokenizerProcess({tokenizer, {}})
                        .ask({{"do", "add_tokens"}, {"tokens", tokens}, {"folder", absolute(added.tokenizer->path())}})
                        .head;
@@ -109,6 +112,7 @@ NewTokens add_new_tokens(Model& model, const std::vector<std::string>& tokens, c
   if (added.first > rows)
     fail("the tokenizer has {} tokens, but the model only {} rows. Is it another model's?", added.first, rows);
   if (added.end > rows) model = with_vocabulary(std::move(model), added.end);
+  log::info("the special tokens to add are {}", list_some(tokens));
   if (added.first == added.end) {
     log::info("the tokenizer has all of {} already, so they keep their rows", kKey);
   } else {

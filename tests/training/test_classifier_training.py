@@ -67,7 +67,7 @@ def test_losses_gradients_and_weights_are_those_of_transformers(hf_model, new_ru
 
 
 def test_packed_texts_chats_and_named_labels(hf_model, new_run):
-    names = {"id2label": {0: "bad", 1: "good"}, "label2id": {"bad": 0, "good": 1}}
+    names = {"id2label": {0: "bad", 1: "good"}, "label2id": None}
     hf = with_tokenizer(classifiers.save(hf_model(), 2, **names))
     chat = [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]
     long = " ".join(f"w{i}" for i in range(60))
@@ -217,6 +217,31 @@ def test_bfloat16_follows_float32(hf_model, new_run, device):
 def test_a_bad_row_is_named_with_its_line(hf_model, new_run, labels, good, bad, naming):
     run = new_run(hf_model(), {"model.num_labels": labels}, [{"input_ids": [5, 6]} | row for row in (good, good, bad)])
     run.refuses(naming=f"run.jsonl, line 3: {naming}")
+
+
+def test_a_tokenised_prompt_precedes_both_texts_and_padding_is_left_out(hf_model, new_run):
+    hf, pairs = classifiers.save(hf_model(), 1), paired_rows(4)
+    apart = [
+        {"prompt_ids": [7, 8], "chosen_input_ids": [9, *row["chosen_ids"]], "rejected_ids": row["rejected_ids"]}
+        | {"chosen_attention_mask": [0] + [1] * len(row["chosen_ids"])}
+        for row in pairs
+    ]
+    run = new_run(hf, {"train.train_iters": 1, "dataset.seq_length": 64}, apart).train()
+    model = classifiers.load(hf)
+    chosen, rejected = (model(**classifiers.padded([[7, 8, *row[side]] for row in pairs])).logits for side in pairs[0])
+    training.assert_same_metrics(run, {"loss": [-torch.nn.functional.logsigmoid(chosen - rejected).mean().item()]})
+
+
+def test_a_second_text_is_not_ignored(hf_model, new_run):
+    rows = [{"text": "w1", "text_pair": "w2", "label": 0}]
+    new_run(with_tokenizer(hf_model()), {"model.num_labels": 2}, rows).refuses(naming="line 1: the row has text_pair")
+
+
+def test_the_runs_loss_outlasts_a_reference_that_had_another(hf_model, new_run):
+    hf = classifiers.save(hf_model(), 2, problem_type="regression")
+    keys = {"model.problem_type": "multi_label_classification"}
+    run = new_run(hf, keys, labelled_rows(LABELS["multi_label_classification"][1])).train()
+    assert hf_files.config(run.export("--hf-model", hf))["problem_type"] == "multi_label_classification"
 
 
 def test_a_pair_is_never_truncated(hf_model, new_run):

@@ -1,6 +1,7 @@
 """New special tokens get rows, learn as in transformers, and travel with every output."""
 
 import shutil
+from argparse import Namespace
 
 import peft
 import pytest
@@ -102,6 +103,56 @@ def test_ranks_and_prediction_layers_share_the_new_rows(hf_model, new_run, keys)
     training.assert_close_in_norm(run.stored(), new_run(hf, KEYS | keys, rows, "alone").train().stored())
     model = classifiers.load(run.export("--merge-lora")) if keys else hf_files.load(run.export())
     assert model.get_input_embeddings().num_embeddings == models.VOCAB + 3
+
+
+@pytest.mark.parametrize(("spare", "keys"), [(0, {}), (5, LORA)])
+def test_the_tokens_outlast_later_runs_and_conversions(base, new_run, mbridge, tmp_path, spare, keys):
+    hf, later = base(spare), tmp_path / "later"
+    first = new_run(hf, KEYS | keys, TEXTS).train().export(*(["--merge-lora"] if keys else []))
+    second = new_run(first, name="second").train().export()
+    mbridge("import", "--hf-model", second, "--megatron-path", later, "--tp", 2)
+    mbridge("export", "--megatron-path", later, "--hf-model", hf, "--hf-path", tmp_path / "back")
+    assert_knows_the_tokens(tmp_path / "back", models.VOCAB - spare)
+    hf_files.assert_same_bits(tmp_path / "back", second)
+
+
+@pytest.mark.parametrize(
+    ("spare", "tied", "options"),
+    [
+        (9, False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (9, True, {}),
+        (0, True, {"modules_to_save": ["embed_tokens"]}),
+        (0, True, {"modules_to_save": ["lm_head"]}),
+        (0, False, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (0, True, {"target_modules": ["embed_tokens"]}),
+    ],
+)
+def test_an_adapter_that_was_resized_to_its_tokenizer_merges(base, mbridge, tmp_path, spare, tied, options):
+    hf, adapter = base(spare, tie_word_embeddings=tied), tmp_path / "adapter"
+    model, tokenizer = hf_files.load(hf), transformers.AutoTokenizer.from_pretrained(hf)
+    tokenizer.add_special_tokens({"extra_special_tokens": TOKENS})
+    model.resize_token_embeddings(len(tokenizer))
+    model = classifiers.save_adapter(model, adapter, task_type="CAUSAL_LM", **options)
+    tokenizer.save_pretrained(adapter)
+    tokens, run = hf_files.TOKENS % len(tokenizer), peft_files.Jobs(mbridge, hf)
+    for each in (adapter, run("import", adapter)):
+        merged = run("merge-lora", each)
+        assert_knows_the_tokens(merged, models.VOCAB - spare)
+        hf_files.assert_same_logits(*(classifiers.scores(one, tokens) for one in (hf_files.load(merged), model)))
+    if spare:
+        models.write_tokenizer(adapter)
+        run.refuses("merge-lora", adapter, naming="resized vocabulary")
+
+
+def test_tokens_that_ms_swift_added_are_missed_aloud(base, mbridge, tmp_path):
+    hf, run = base(5), tmp_path / "megatron"
+    mbridge("import", "--hf-model", hf, "--megatron-path", run)
+    for name in ("run_config.yaml", "mbridge.json"):
+        (run / "iter_0000001" / name).unlink()
+    arguments = Namespace(new_special_tokens=["w5", "<tool>"], torch_dtype="float32")
+    torch.save({"args": arguments}, run / "iter_0000001/common.pt")
+    log = mbridge("export", "--megatron-path", run, "--hf-model", hf, "--hf-path", tmp_path / "back").stderr
+    assert "this tokenizer lacks: <tool>." in log
 
 
 def test_what_is_refused(base, hf_model, new_run, tmp_path):

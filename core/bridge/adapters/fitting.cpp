@@ -1,11 +1,13 @@
 #include "core/bridge/adapters/fitting.hpp"
 
+#include "core/base/log.hpp"
 #include "core/bridge/adapters/megatron_layout.hpp"
 #include "core/bridge/adapters/peft_config.hpp"
 #include "core/bridge/classifier.hpp"
 #include "core/bridge/megatron_names.hpp"
 #include "core/bridge/reshaping.hpp"
 #include "core/bridge/settings.hpp"
+#include "core/bridge/tokenizer.hpp"
 
 namespace mbridge {
 namespace {
@@ -33,8 +35,12 @@ int64_t vocabulary_of(const Checkpoint& adapter, const Model& base) {
   for (const Piece& piece : mapping.pieces) {
     const std::string& name = mapping.tensors[kMegatron][piece.views[kMegatron].tensor].name;
     if (name != kEmbedding) continue;
-    if (!adapter.is_megatron)
-      return rows_of(adapter, std::string(kPeftPrefix) + mapping.tensors[kHf][piece.views[kHf].tensor].name);
+    if (!adapter.is_megatron) {
+      const std::string module =
+          std::string(kPeftPrefix) + module_of(mapping.tensors[kHf][piece.views[kHf].tensor].name);
+      return std::max(rows_of(adapter, module + ".weight"),
+                      rows_of(adapter, module + std::string(kBaseLayer) + ".weight"));
+    }
     if (truthy(member(adapter.saved.values, "new_special_tokens")))
       return rows_of(adapter,
                      full_name(base.description, module_of(name)) + std::string(kSwiftSavedModule) + ".weight");
@@ -46,27 +52,40 @@ bool needs_head(const Model& base, const Checkpoint& adapter) {
   return labels_of(adapter) > 0 && label_count(base.settings) == 0;
 }
 
+std::vector<SideFile> tokenizer_of(const Model& base, const Checkpoint& adapter) {
+  const std::vector<SideFile> own = tokenizer_files_of(adapter);
+  return own.empty() ? base.side_files : own;
+}
+
+// Resizing to the tokenizer's length shrinks a model that has spare rows. No token may lose its row to that.
 bool needs_rows(const Model& base, const Checkpoint& adapter) {
-  return vocabulary_of(adapter, base) > count_of(base.settings, "vocab_size");
+  const int64_t rows = vocabulary_of(adapter, base), own = count_of(base.settings, "vocab_size");
+  if (rows == 0 || rows >= own) return rows > own;
+  return read_tokenizer(tokenizer_of(base, adapter)).size.value_or(own) <= rows;
 }
 
 }  // namespace
 
 Model fitted_base(Model base, const Checkpoint& adapter) {
   if (!is_adapter(adapter)) return base;
-  if (needs_head(base, adapter)) {
+  const bool gets_head = needs_head(base, adapter);
+  if (gets_head) {
     base = with_score_head(std::move(base), labels_of(adapter));
-    const std::vector<SideFile> own = tokenizer_files_of(adapter);
-    take_padding_token(base, own.empty() ? base.side_files : own);
+    take_padding_token(base, tokenizer_of(base, adapter));
   }
   if (needs_rows(base, adapter)) {
     const int64_t rows = vocabulary_of(adapter, base);
+    log::info("the adapter resizes the vocabulary from {} to {} rows{}", count_of(base.settings, "vocab_size"), rows,
+              tokenizer_files_of(adapter).empty() ? ", and has no tokenizer that would know any new tokens" : "");
     base = with_vocabulary(std::move(base), rows);
   }
   if (label_count(base.settings) > 0 && label_count(base.settings) == labels_of(adapter)) {
     apply_head_record({{"problem_type", member(adapter.saved.values, "problem_type")}}, base.hf);
     apply_head_record(member(adapter.provenance, kHeadKey), base.hf);
   }
+  if (gets_head)
+    log::info("the adapter makes its base a classifier, with num_labels {} and pad_token_id {}",
+              label_count(base.settings), show(head_record(base)["pad_token_id"]));
   return base;
 }
 

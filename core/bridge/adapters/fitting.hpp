@@ -2,7 +2,7 @@
 
 #include "core/bridge/adapters/adapter.hpp"
 
-// Adapters that give their base a classifier's head, or more tokens.
+// Adapters that give their base a classifier's head, or another number of tokens.
 namespace mbridge {
 
 // The base with the shapes that the adapter needs. It is of use only together with that adapter.

@@ -3,6 +3,7 @@
 #include "core/bridge/adapters/merged_source.hpp"
 #include "core/bridge/comparison.hpp"
 #include "core/bridge/megatron_names.hpp"
+#include "core/bridge/reshaping.hpp"
 
 namespace mbridge {
 namespace {
@@ -41,6 +42,9 @@ Model merged_model(Model base, const std::shared_ptr<const Adapter>& adapter, co
   }
   base.parameters = std::make_shared<MergedSource>(adapter, base.description.parameters());
   if (options.model.tokenizer.empty()) take_tokenizer(*adapter, base.side_files);
+  if (const Json& tokens = member(adapter->checkpoint.provenance, kNewTokensKey); !tokens.is_null())
+    base.checkpoint.provenance[kNewTokensKey] = tokens;
+  warn_of_missing_tokens(adapter->checkpoint.saved, base.side_files);
   return base;
 }
 

@@ -50,6 +50,14 @@ std::optional<size_t> full_tensor(const std::string& key, const Projections& nam
   return names.find(replaced(without_prefix(key), kBaseLayer, ""));
 }
 
+// After a resize, PEFT also writes both halves of a wrapped embedding or head. It computes with the plain key's tensor.
+bool is_spare_copy(const std::string& key, const Source& stored) {
+  return std::ranges::any_of(std::array{".modules_to_save.weight", ".original_module.weight"}, [&](const char* half) {
+    std::string module = key;
+    return remove_suffix(module, half) && stored.find(module + ".weight");
+  });
+}
+
 size_t count_misfits(const Source& stored, const Projections& names, const PeftConfig& config) {
   return std::count_if(stored.tensors().begin(), stored.tensors().end(), [&](const TensorInfo& tensor) {
     if (const std::optional<Stem> stem = stem_of(tensor.name)) return !adapted_tensor(*stem, names, config);
@@ -83,6 +91,8 @@ class PeftReader {
         if (const auto tensor = adapted_tensor(*stem, names_, config_)) add_factors(*stem, *tensor);
       } else if (const auto tensor = full_tensor(key, names_)) {
         add_full_tensor(i, *tensor);
+      } else if (is_spare_copy(key, stored_)) {
+        audit_.account_for(i);
       }
     }
     note_missing_layers();
@@ -184,7 +194,8 @@ class PeftReader {
     const std::vector<Band> bands = names_.of_tensor(tensor);
     if (stored.name.find(kBaseLayer) != std::string::npos && !bands.empty() &&
         names_.description().traits[bands[0].parameter].has(MB_VOCABULARY)) {
-      if (!other_base_) return void(full_.copies.emplace_back(bands[0].parameter, index));
+      const bool is_resized = adapter_.base.stored_vocabulary.has_value();
+      if (!other_base_ && !is_resized) return void(full_.copies.emplace_back(bands[0].parameter, index));
       full_.keeps_tie = true;
     }
     seen_[tensor] = true;

@@ -5,6 +5,7 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
 #include "core/bridge/adapters/projections.hpp"
+#include "core/bridge/classifier.hpp"
 #include "core/bridge/config_dtype.hpp"
 #include "core/bridge/quantised/output_formats.hpp"
 
@@ -179,14 +180,14 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
 
   const std::vector<Use> uses = uses_of(model.description);
   const auto tensors = std::make_shared<EncodedSource>(values, checkpoint.stored, tall, options.output.threads);
-  bool has_new_head = false;
+  std::string new_head;
   for (size_t i = 0; i < uses.size(); ++i) {
     const TensorInfo& tensor = values->tensor(i);
     const std::optional<size_t> found = original->find(tensor.name);
     const Packing* packing = found ? original->packing(*found) : nullptr;
-    // A merge may have untied the model.
-    const bool is_new_head = !found && parent_of(tensor.name) == kHeadModule;
-    has_new_head |= is_new_head;
+    // The model may have been untied since, or made a classifier.
+    const bool is_new_head = !found && (parent_of(tensor.name) == kHeadModule || tensor.name == kScoreTensor);
+    if (is_new_head) new_head = parent_of(tensor.name);
     if ((!found && !is_new_head) ||
         (packing != nullptr && packing->shape != packing->encoding.matrix_shape(tensor.shape))) {
       fail("{} has no {} of shape {}, so its format cannot be restored. Is it another model, or another expert layout?",
@@ -205,8 +206,8 @@ QuantisedModel restore(const Model& model, const std::shared_ptr<const Source>& 
   }
   for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
     const Json& skipped = member(member(config, kConfigKey), key);
-    if (has_new_head && skipped.is_array() && std::count(skipped.begin(), skipped.end(), kHeadModule) == 0)
-      result.config_entries[kConfigKey][key].push_back(kHeadModule);
+    if (!new_head.empty() && skipped.is_array() && std::count(skipped.begin(), skipped.end(), new_head) == 0)
+      result.config_entries[kConfigKey][key].push_back(new_head);
   }
   if (const Path file = checkpoint.hf_folder / kModelOptFile; std::filesystem::exists(file))
     result.side_files.push_back({kModelOptFile, read_text(file)});

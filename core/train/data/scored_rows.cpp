@@ -30,12 +30,25 @@ bool is_pair(const Json& row) {
               .is_null();
 }
 
-void append_text(const char* name, const Json& ids, const Json& attention_mask, TokenRow& row) {
-  if (!ids.is_array()) fail("{} should be a list of token ids, but is {}", name, show(ids));
-  const TokenRow text = read_id_row(Json{{"input_ids", ids}, {"attention_mask", attention_mask}}.dump()).value();
-  if (text.words.empty()) fail("{} has no tokens", name);
-  for (const uint32_t word : text.words) row.words.push_back(word | kNoLoss);
-  row.words.back() &= ~kNoLoss;
+// Of the columns whose names start with `prefix`, such as "chosen_".
+const Json& ids_of(const Json& row, const std::string& prefix) {
+  return prefix.empty() ? member(row, "input_ids")
+                        : first_of(row, {(prefix + "ids").c_str(), (prefix + "input_ids").c_str()});
+}
+
+void append_ids(const Json& row, const std::string& prefix, TokenRow& tokens) {
+  const Json &ids = ids_of(row, prefix), &mask = member(row, prefix + "attention_mask");
+  if (!ids.is_array())
+    fail("{}ids should be a list of token ids, but is {}", prefix.empty() ? "input_" : prefix, show(ids));
+  const TokenRow part = read_id_row(Json{{"input_ids", ids}, {"attention_mask", mask}}.dump()).value();
+  if (part.words.empty() && prefix != "prompt_") fail("{}ids has no tokens", prefix.empty() ? "input_" : prefix);
+  for (const uint32_t word : part.words) tokens.words.push_back(word | kNoLoss);
+}
+
+void append_text(const Json& row, const std::string& prefix, TokenRow& tokens) {
+  if (!prefix.empty() && !ids_of(row, "prompt_").is_null()) append_ids(row, "prompt_", tokens);
+  append_ids(row, prefix, tokens);
+  tokens.words.back() &= ~kNoLoss;
 }
 
 // Not a number if it is none, or too large for float32.
@@ -48,7 +61,7 @@ float index_of(const Json& label, const Scoring& scoring) {
   const auto named = label.is_string() ? scoring.names.find(label) : scoring.names.end();
   const double index = named != scoring.names.end() ? static_cast<double>(named->second) : number_of(label);
   if (!(index >= 0 && index < static_cast<double>(scoring.labels)) || index != std::floor(index)) {
-    fail("the label is {}, and should be a whole number from 0 to {}, or a name in the config's label2id", show(label),
+    fail("the label is {}, and should be a whole number from 0 to {}, or a name in the config's id2label", show(label),
          scoring.labels - 1);
   }
   return static_cast<float>(index);
@@ -91,13 +104,11 @@ Kind kind_of_rows(const Recipe::Dataset& dataset, Kind fallback) {
 std::optional<TokenRow> read_scored_ids(std::string_view json) {
   const Json row = parse_row(json);
   TokenRow tokens;
-  const Json &chosen = first_of(row, {"chosen_ids", "chosen_input_ids"}),
-             &rejected = first_of(row, {"rejected_ids", "rejected_input_ids"});
-  if (!chosen.is_null() || !rejected.is_null()) {
-    append_text("chosen_ids", chosen, nullptr, tokens);
-    append_text("rejected_ids", rejected, nullptr, tokens);
-  } else if (!is_pair(row) && !member(row, "input_ids").is_null()) {
-    append_text("input_ids", row["input_ids"], member(row, "attention_mask"), tokens);
+  if (!ids_of(row, "chosen_").is_null() || !ids_of(row, "rejected_").is_null()) {
+    append_text(row, "chosen_", tokens);
+    append_text(row, "rejected_", tokens);
+  } else if (!is_pair(row) && !ids_of(row, "").is_null()) {
+    append_text(row, "", tokens);
   }
   return tokens.words.empty() ? std::nullopt : std::optional(std::move(tokens));
 }

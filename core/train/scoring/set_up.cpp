@@ -1,6 +1,7 @@
 #include "core/train/scoring/set_up.hpp"
 
 #include "core/base/log.hpp"
+#include "core/base/text.hpp"
 #include "core/bridge/classifier.hpp"
 #include "core/bridge/reshaping.hpp"
 #include "core/train/data/scored_rows.hpp"
@@ -60,6 +61,9 @@ std::optional<Scoring> settle_scoring(Model& model, const Recipe& recipe) {
     throw UsageError("model.problem_type needs a classifier. Give the model a head with model.num_labels.");
   if (labels == 0) return std::nullopt;
   Scoring scoring{kind_of_run(model, recipe, labels), labels, padding_token(model)};
+  for (const auto& [index, name] : member(model.hf, "id2label").items()) {
+    if (const auto number = parse_integer(index); number && name.is_string()) scoring.names[name] = *number;
+  }
   for (const auto& [name, index] : member(model.hf, "label2id").items()) {
     if (index.is_number_integer()) scoring.names[name] = index;
   }

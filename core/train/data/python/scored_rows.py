@@ -41,6 +41,8 @@ def texts_of(row: Row) -> list[Text | Chat]:
         return [trl_side(row, "chosen"), trl_side(row, "rejected")]
     if not any(key in row for key in TEXT_KEYS):
         raise ValueError(f"the row has nothing to score: none of input_ids, {', '.join(TEXT_KEYS)}")
+    if row.get("text_pair"):
+        raise ValueError("the row has text_pair, and one text is scored. Join the two in text.")
     return [read_row(row)]
 
 
