@@ -9,7 +9,10 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 # transformers probes for optional packages while it imports, and must not find the stand-ins.
-import transformers.models.nemotron_h.modeling_nemotron_h  # noqa: F401
+import transformers.models.nemotron_h.modeling_nemotron_h
+import transformers.models.qwen3_5.modeling_qwen3_5
+import transformers.models.qwen3_5_moe.modeling_qwen3_5_moe
+import transformers.models.qwen3_next.modeling_qwen3_next  # noqa: F401
 
 import bridge_peer
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import hf_files
+import models
 import peft_files
 from peft_files import ATTENTION, EXPERTS, LATENT, LINEAR, Jobs
 from real_megatron import RealMegatron
@@ -20,6 +21,15 @@ LORA = {"dim": 4, "alpha": 6}
 PER_EXPERT = LORA | {"share_expert_adapters": False}
 SWIFT = {"lora_rank": 4, "lora_alpha": 6, "target_modules": GPT}
 EVEN = {"vocab_size": 204}
+DELTA_NET = models.CONFIGS["qwen3_moe"] | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+    "shared_expert_intermediate_size": 28,
+}
 
 
 class RealBridge(RealMegatron):
@@ -42,7 +52,9 @@ def bridge(megatron_installed):
 
 
 @pytest.fixture
-def bases(mbridge, hf_model, tmp_path):
+def bases(mbridge, hf_model, tmp_path, monkeypatch):
+    monkeypatch.setitem(models.CONFIGS, "qwen3_next", DELTA_NET)
+
     def make(family, **changes):
         hf = hf_model(family, dtype=torch.float32, **EVEN | changes)
         mbridge("import", "--hf-model", hf, "--megatron-path", tmp_path / "base")
@@ -60,6 +72,7 @@ SAVED = {
     "dora-by-rank": ("qwen3", LORA | {"type": "dora", "target_modules": ["linear_qkv", "linear_fc1"]}, {"tp": 2}),
     "latent": ("deepseek_v3", PER_EXPERT | {"target_modules": [*MLA, *GPT, "router"]}, {"ep": 2}),
     "mamba": ("nemotron_h", PER_EXPERT | {"target_modules": [*GPT, "in_proj", "out_proj"]}, {"tp": 2, "ep": 2}),
+    "delta-net": ("qwen3_next", LORA | {"target_modules": ["linear_qkv", "in_proj", "out_proj"]}, {"tp": 2}),
     "shared-by-experts": ("qwen3_moe", LORA | {"normalize_moe_lora": True}, {}),
     "experts-by-rank": ("qwen3_moe", PER_EXPERT | {"target_modules": ["linear_fc1"]}, {"tp": 2, "etp": 2}),
     "transposed-experts": ("gpt_oss", PER_EXPERT, {"ep": 2}),
@@ -91,6 +104,7 @@ IMPORTED = {
     "dora-by-rank": ("llama", {"target_modules": ["gate_proj", "k_proj"], "use_dora": True}, "fused", 2),
     "latent": ("deepseek_v3", {"target_modules": LATENT + LINEAR, "target_parameters": ["gate.weight"]}, "fused", 1),
     "mamba": ("nemotron_h", HYBRID, "fused", 2),
+    "delta-net": ("qwen3_next", {"target_modules": ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"]}, "fused", 2),
     "experts": ("gpt_oss", MOE, "fused", 1),
     "canonical": ("qwen3", {"target_modules": LINEAR}, "canonical", 2),
     "canonical-hybrid": ("nemotron_h", HYBRID, "canonical", 2),

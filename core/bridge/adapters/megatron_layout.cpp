@@ -72,9 +72,11 @@ std::vector<FactorPair> pairs_of(const Projections& model, size_t parameter, Ada
   const bool swift = layout == AdapterLayout::swift;
   FactorPair pair = swift ? FactorPair{".lora_B.default.weight", ".lora_A.default.weight", "", leaf, matrix.rows}
                           : bridge_pair("", leaf, matrix.rows);
-  pair.left_has_sections = !swift && !traits.sections[0].name.empty();
+  // Megatron-Bridge knows the sections of these two, and of no other matrix.
+  const bool knows_sections = !swift && (leaf == kFusedMlp || module_of(name).ends_with("mixer.in_proj"));
+  pair.left_has_sections = knows_sections && !traits.sections[0].name.empty();
   // Neither trainer divides an expert's adapter in this way.
-  pair.depends_on_ranks = traits.sections.size() > 1 && !matrix.has_experts && (swift || is_dora);
+  pair.depends_on_ranks = traits.sections.size() > 1 && !matrix.has_experts && (!knows_sections || is_dora);
   if (!pair.depends_on_ranks) ranks = 1;
   int64_t first = 0;
   for (const ParameterTraits::Section& section : traits.sections) {
@@ -82,7 +84,7 @@ std::vector<FactorPair> pairs_of(const Projections& model, size_t parameter, Ada
     for (int64_t rank = 0; rank < ranks; ++rank) {
       const int64_t row = first + rank * each;
       const int64_t by_rank = (rank * matrix.rows + first) / ranks;
-      pair.runs.push_back({row, each, swift ? by_rank : row, by_rank});
+      pair.runs.push_back({row, each, knows_sections ? row : by_rank, by_rank});
     }
     first += each * ranks;
   }
