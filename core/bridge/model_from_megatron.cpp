@@ -1,9 +1,11 @@
 #include "core/base/log.hpp"
 #include "core/base/text.hpp"
+#include "core/bridge/carried_weights.hpp"
 #include "core/bridge/classifier.hpp"
 #include "core/bridge/megatron_keys.hpp"
 #include "core/bridge/megatron_names.hpp"
 #include "core/bridge/model.hpp"
+#include "core/bridge/mtp_form.hpp"
 #include "core/bridge/paired_layers.hpp"
 #include "core/bridge/rank_files.hpp"
 #include "core/bridge/reshaping.hpp"
@@ -128,6 +130,7 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
   if (options.drop_mtp) forget_mtp(saved.values);
   const bool paired = join_paired_layers(saved);
   model.hf_layout = HfLayout::from_provenance(checkpoint.provenance);
+  if (truthy(member(saved.values, "mtp_num_layers"))) model.hf_layout.forms.try_emplace(kMtpForm, true);
   const bool reference_has_files = options.reference && !options.reference->is_megatron;
   const Source* files = reference_has_files ? options.reference->stored.get() : nullptr;
   const FormChooser choose = form_chooser(options, files, model.hf_layout.forms);
@@ -138,12 +141,24 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
 
   model.description = model.architecture->describe(model.settings, choose);
 
+  const auto match = [&](const Description& held, TensorAudit& audit) {
+    const Description renamed = paired ? with_paired_names(held) : Description();
+    const Description& as_stored = paired ? renamed : held;
+    return shards ? shards->match(as_stored, options.drop_mtp, audit)
+                  : match_keys(stored, as_stored, count_of(model.settings, "num_layers"), audit);
+  };
+  const auto count_missing = [&](const Description& held) {
+    TensorAudit trial(stored);
+    match(held, trial);
+    return trial.missing_names().size();
+  };
+  const std::optional<Description> computed = without_carried(model.description);
+  const bool lacks_carried = computed && count_missing(*computed) < count_missing(model.description);
+  const Description& held = lacks_carried ? *computed : model.description;
+
   TensorAudit audit(stored);
-  const Description renamed = paired ? with_paired_names(model.description) : Description();
-  const Description& as_stored = paired ? renamed : model.description;
-  const auto mapping = shards ? shards->match(as_stored, options.drop_mtp, audit)
-                              : match_keys(stored, as_stored, count_of(model.settings, "num_layers"), audit);
-  mapping->tensors[kParameters] = model.description.parameters();
+  const std::shared_ptr<Mapping> mapping = match(held, audit);
+  mapping->tensors[kParameters] = held.parameters();
   bool mtp_at_fault = std::any_of(audit.missing_names().begin(), audit.missing_names().end(), is_mtp);
   for (size_t i = 0; i < stored.tensors().size(); ++i) {
     if (!is_mtp(stored.tensor(i).name)) continue;
@@ -155,6 +170,7 @@ void bind_megatron(Model& model, const ModelOptions& options, const Registry& re
                  mtp_at_fault ? "--drop-mtp goes on without the MTP layers."
                               : "Is the config from another model, or is the checkpoint incomplete?");
   model.parameters = std::make_shared<MappedSource>(checkpoint.stored, mapping, kParameters);
+  if (lacks_carried) model.parameters = with_carried_from_reference(model, model.parameters);
 }
 
 }  // namespace mbridge

@@ -51,6 +51,7 @@ void translate_shared(const Translation& t, const Setting& usual_width = {}) {
   translate_swiglu(t);
   t.expects("attention_bias", false);
   t.expects("attn_output_gate", true);
+  if (t.to_megatron() && t.hf("output_gate_type") != "silu") t.expects("output_gate_type", "swish");
   for (const char* key : {"qk_layernorm", "attention_output_gate", "layernorm_zero_centered_gamma"})
     t.implies(key, true);
 
@@ -200,9 +201,9 @@ template <Generation kGeneration>
 void describe(const Scope& model) {
   const bool has_tower = model.megatron("plugin/tower").given();
   if (has_tower) carry_tower(model);
-  // transformers may save Qwen3.5's text model under the names that it has beside a tower.
-  const bool is_nested = has_tower || (kGeneration == Generation::three_five &&
-                                       !model.has_form("model_prefix", "model.norm.weight", true));
+  // A text model may be saved under the names that it has beside a tower, and adapted under those that it has alone.
+  const bool is_nested =
+      kGeneration == Generation::three_five && !model.has_form("model_prefix", "model.norm.weight", !has_tower);
   const auto describe_layer = [](const Scope& layer, int64_t index) {
     is_linear(layer, index) ? gated_delta_net(layer, kGeneration) : attention(layer);
     feed_forward(layer, "fused_experts");

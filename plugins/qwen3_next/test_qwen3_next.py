@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import shutil
 
 import peft
 import pytest
@@ -87,6 +88,18 @@ def add_mtp(hf):
     return hf
 
 
+def as_megatron_saved(checkpoint):
+    """Without the config and the record that an import leaves."""
+    shutil.rmtree(checkpoint / "iter_0000001/huggingface")
+    (checkpoint / "iter_0000001/mbridge.json").unlink()
+    return checkpoint
+
+
+def only_config(hf):
+    """What an export fetches of a model on the hub."""
+    return shutil.copytree(hf, hf.with_name("config-only"), ignore=shutil.ignore_patterns("*.safetensors"))
+
+
 def under(prefix, weights):
     return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
 
@@ -148,6 +161,24 @@ def test_an_mtp_block_that_only_the_files_show(save, family_checks, mbridge, tmp
     mbridge("verify", "--hf-model", hf, "--megatron-path", tmp_path / "dropped", "--drop-mtp")
     for arguments in ([checkpoint, "--drop-mtp"], [tmp_path / "dropped"]):
         hf_files.assert_same_bits(family_checks.exported(*arguments), plain)
+
+
+def test_with_only_a_config_the_run_shows_the_mtp_block(save, family_checks):
+    hf = add_mtp(save("qwen3_next"))
+    checkpoint = as_megatron_saved(family_checks.imported(hf)[0])
+    back = family_checks.exported(checkpoint, "--hf-model", only_config(hf), "--torch-dtype", "bfloat16")
+    hf_files.assert_same_bits(back, hf)
+
+
+def test_an_adapter_of_an_mtp_block_that_only_the_files_show_is_exported(save, new_run):
+    hf = add_mtp(save("qwen3_next", dtype=torch.float32))
+    run = new_run(hf, {"peft.type": "lora"}).train()
+    merged = hf_files.tensors(run.export("--merge-lora"))
+    for flags in ([], ["--hf-model", hf]):
+        adapter = run.export(*flags)
+        assert any(".mtp." in name for name in peft_files.tensors(adapter))
+        torch.testing.assert_close(hf_files.tensors(peft_files.Jobs(run.mbridge, hf)("merge-lora", adapter)), merged)
+        shutil.rmtree(hf.with_name("hf-merge-lora-1"))
 
 
 class Predicting(torch.nn.Module):
@@ -224,6 +255,28 @@ def test_a_vision_tower_is_carried_through_conversion_and_training(save, family_
     hf_files.assert_same_bits(under("model.visual.", hf_files.tensors(trained)), tower)
 
 
+def test_a_tower_that_megatron_did_not_save_comes_from_the_reference(save, family_checks, mbridge, tmp_path):
+    hf = save("qwen3_5_text", tower=True, dtype=torch.float32)
+    trained = save("qwen3_5_text", name="trained", dtype=torch.float32, seed=1)
+    checkpoint = as_megatron_saved(family_checks.imported(trained)[0])
+    back = family_checks.exported(checkpoint, "--hf-model", hf)
+    hf_files.assert_same_logits(hf_files.logits(back), hf_files.logits(trained))
+    hf_files.assert_same_bits(*(under("model.visual.", hf_files.tensors(each)) for each in (back, hf)))
+    words = ["export", "--megatron-path", checkpoint, "--hf-path", tmp_path / "refused", "--hf-model", only_config(hf)]
+    mbridge.refuses(*words, naming=["model.visual.", "original weights"])
+
+
+def test_an_adapter_that_peft_made_without_the_tower_is_merged(save, mbridge, tmp_path):
+    hf = save("qwen3_5_text", tower=True, dtype=torch.float32, tie_word_embeddings=True)
+    targets = ["q_proj", "in_proj_qkv", "out_proj"]
+    model = peft_files.make(hf, tmp_path / "adapter", target_modules=targets, modules_to_save=["lm_head"])
+    assert not any("language_model" in name for name in peft_files.tensors(tmp_path / "adapter"))
+    merged = peft_files.Jobs(mbridge, hf)("merge-lora", tmp_path / "adapter")
+    hf_files.assert_same_logits(hf_files.logits(merged), hf_files.logits(model))
+    config = hf_files.config(merged)
+    assert config["tie_word_embeddings"] is config["text_config"]["tie_word_embeddings"] is False
+
+
 @pytest.mark.parametrize(("device", "length"), [("cpu", 13), ("cpu", 1100), ("emulator", 3)])
 def test_generation_gives_the_tokens_of_whole_passes(save, mbridge, device, length):
     hf = save("qwen3_next")
@@ -267,6 +320,13 @@ def test_an_adapter_that_replaces_the_offset_norm_is_refused(save, mbridge, tmp_
     hf = save("qwen3_next", dtype=torch.float32)
     peft_files.make(hf, tmp_path / "adapter", target_modules=["q_proj"], modules_to_save=["linear_attn.norm"])
     peft_files.Jobs(mbridge, hf).refuses("merge-lora", tmp_path / "adapter", naming=NORM)
+
+
+def test_a_canonical_adapter_of_gated_attention_is_refused(save, mbridge, tmp_path):
+    hf = save("qwen3_next")
+    peft_files.make(hf, tmp_path / "adapter", target_modules=["q_proj"])
+    flags = ["--adapter-layout", "canonical"]
+    peft_files.Jobs(mbridge, hf).refuses("import", tmp_path / "adapter", *flags, naming="output gate")
 
 
 def test_the_python_package_says_that_it_leaves_the_model_to_transformers(save):
@@ -333,6 +393,7 @@ def test_the_kernels_match_the_reference(mbridge, device, limit):
     [
         ({"attention_bias": True}, "attention_bias"),
         ({"attn_output_gate": False}, "attn_output_gate"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"linear_num_value_heads": 3}, "linear_num_key_heads"),
         ({"layer_types": ["sliding_attention"] * 3}, "sliding_attention"),
         ({"rope_parameters": models.YARN}, "YaRN"),

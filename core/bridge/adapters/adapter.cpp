@@ -13,9 +13,12 @@ namespace mbridge {
 namespace {
 
 constexpr const char* kTiedSetting = "share_embeddings_and_output_weights";
+constexpr const char* kTiedKey = "tie_word_embeddings";
 
 Model untied(Model model) {
-  model.hf["tie_word_embeddings"] = model.raw_settings[kTiedSetting] = model.settings[kTiedSetting] = false;
+  model.hf[kTiedKey] = model.raw_settings[kTiedSetting] = model.settings[kTiedSetting] = false;
+  // Servers go by the text model's own key.
+  if (member(model.hf, "text_config").contains(kTiedKey)) model.hf["text_config"][kTiedKey] = false;
   model.description = describe_with(model, model.description.forms);
   if (model.unfilled.contains(std::string(kEmbedding))) model.unfilled.emplace(kHead);
   if (!model.parameters) return model;

@@ -109,10 +109,12 @@ void require_own_base(const Adapter& adapter, const Model& base, const std::vect
   check_run_settings(adapter, base, options.model);
   const Json& named_class = member(adapter.record, "base_class");
   const Json& classes = member(base.hf, "architectures");
-  if (named_class.is_string() && named_class != base.architecture->hf_class &&
+  // transformers may load a model that has a tower as its text model alone.
+  const std::string& own_class = base.architecture->hf_class;
+  const std::string text_class = own_class.substr(0, own_class.rfind("For")) + "ForCausalLM";
+  if (named_class.is_string() && named_class != own_class && named_class != text_class &&
       std::find(classes.begin(), classes.end(), named_class) == classes.end()) {
-    refuse(adapter, fmt::format("it was trained on a {}, not a {}", named_class.get<std::string>(),
-                                base.architecture->hf_class));
+    refuse(adapter, fmt::format("it was trained on a {}, not a {}", named_class.get<std::string>(), own_class));
   }
 
   const Json& began = member(adapter.checkpoint.provenance, "base");

@@ -92,6 +92,11 @@ class MegatronWriter {
       fail("{} adapts {}, which is not a LoRA target of the {} plugin{}. Use merge-lora.", adapter_.checkpoint.name,
            module, base_.architecture->plugin_name, swift() ? " in ms-swift" : "");
     }
+    if (layout_ == AdapterLayout::canonical && leaf_of(module) == kFusedAttention &&
+        truthy(member(base_.settings, "attention_output_gate"))) {
+      fail("Megatron-Bridge's canonical LoRA has no rows for the output gate of {}. Use --adapter-layout fused.",
+           module);
+    }
   }
 
   void stack_modules() {

@@ -3,6 +3,7 @@
 #include "core/bridge/adapters/megatron_record.hpp"
 #include "core/bridge/adapters/peft_config.hpp"
 #include "core/bridge/megatron_names.hpp"
+#include "core/bridge/mtp_form.hpp"
 #include "core/formats/run_folder.hpp"
 
 namespace mbridge {
@@ -39,16 +40,18 @@ Model describe_base(const Checkpoint& adapter, const ModelOptions& options, cons
   ModelConfig& config = base;
   SavedSettings saved = base.checkpoint.saved;
   saved.apply(options.settings);
+  const Source* files = base.checkpoint.is_megatron ? nullptr : base.checkpoint.stored.get();
+  const bool adapts_mtp = std::ranges::any_of(adapter.stored->tensors(), is_mtp, &TensorInfo::name);
+  const FormChooser choose = form_chooser({}, files, {{kMtpForm, adapts_mtp}});
   if (!base.checkpoint.hf_folder.empty()) {
-    config = ModelConfig::read(base.checkpoint.hf_folder / kConfigFile, registry);
+    config = ModelConfig::read(base.checkpoint.hf_folder / kConfigFile, registry, choose);
   } else if (saved.complete() && saved.real_vocabulary) {
     config = ModelConfig::infer(saved, *saved.real_vocabulary, options.model_type, registry);
   } else {
     fail("{} does not describe the adapter's base. Name it with --hf-model.", base.checkpoint.folder.string());
   }
   if (options.drop_mtp) config.drop_mtp();
-  const Source* files = base.checkpoint.is_megatron ? nullptr : base.checkpoint.stored.get();
-  base.description = base.architecture->describe(base.settings, form_chooser({}, files, {}));
+  base.description = base.architecture->describe(base.settings, choose);
   return base;
 }
 
