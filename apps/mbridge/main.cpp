@@ -1,4 +1,5 @@
 #include "apps/mbridge/command.hpp"
+#include "apps/mbridge/swift.hpp"
 #include "core/base/memory.hpp"
 
 namespace mbridge::app {
@@ -20,9 +21,11 @@ void add_selftest(Command& program);
 int main(int argc, char** argv) {
   using namespace mbridge::app;
   mbridge::keep_heaps_small();
-  return run_program(argc, argv, [](Command& program) {
+  const std::vector<std::string> swift_words = take_swift_words(argc, argv);
+  return run_program(argc, argv, [&](Command& program) {
     for (const auto add : {add_import, add_export, add_merge_lora, add_quantize, add_strip, add_verify, add_inspect,
                            add_logits, add_generate, add_train, add_sync, add_plugins, add_selftest})
       add(program);
+    add_swift(program, swift_words);
   });
 }
