@@ -75,7 +75,7 @@ Json describe_stage(const Trainer& trainer) {
   const std::vector<size_t> cuts = trainer.layout.boundaries(graph);
   for (int chunk = trainer.placement.stage; chunk < trainer.layout.chunks(); chunk += trainer.layout.pipeline) {
     const std::string &first = graph.segments[cuts[chunk]].name, &last = graph.segments[cuts[chunk + 1] - 1].name;
-    parts.push_back(cuts[chunk + 1] - cuts[chunk] == 1 ? first : first + " to " + last);
+    parts.push_back(cuts[chunk + 1] - cuts[chunk] == 1 ? first : fmt::format("{} to {}", first, last));
   }
   int64_t experts = 0;
   for (size_t i = 0; i < graph.parameters.size(); ++i) {

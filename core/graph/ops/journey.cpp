@@ -82,6 +82,7 @@ std::vector<int32_t> address_tokens(const std::vector<int32_t>& choices, const F
 
 std::vector<Tensor> cut_rows(const Tensor& rows, const std::vector<int64_t>& counts) {
   std::vector<Tensor> parts;
+  parts.reserve(counts.size());
   int64_t first = 0;
   for (const int64_t count : counts) parts.push_back(rows.slice_rows(std::exchange(first, first + count), count));
   return parts;
@@ -162,7 +163,7 @@ Value travel(Pass& pass, const Value& rows, const std::shared_ptr<const Journey>
       *returning = {dy, pass.executor.allocate(extent), {}};
       returning->arrival = start(returning->from, returning->to, !home);
     });
-    return arriving;
+    return Value(arriving);
   };
   return later;
 }
