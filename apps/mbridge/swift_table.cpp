@@ -76,6 +76,7 @@ void add_translated(Table& table) {
       {"moe_aux_loss_coeff", number, "0", "model.moe_aux_loss_coeff"},
       {"moe_router_load_balancing_type", text, "", "model.moe_router_load_balancing_type", {}, "aux_loss seq_aux_loss"},
       {"moe_expert_capacity_factor", number, "", "model.moe_expert_capacity_factor"},
+      {"moe_token_drop_policy", text, "", "model.moe_token_drop_policy", {}, "probs position"},
       {"mtp_loss_scaling_factor", number, "", "model.mtp_loss_scaling_factor"},
       {"packing", toggle, "false", "dataset.packing"},
       {"new_special_tokens", list, "", "dataset.new_special_tokens"},
@@ -141,7 +142,6 @@ void add_fixed(Table& table) {
   table.only(kTraining, text, "constant", "weight_decay_incr_style");
   table.only(kTraining, text, "none", "lora_bias");
   table.only(kTraining, text, "steps", "save_strategy");
-  table.only(kTraining, text, "position", "moe_token_drop_policy");
   table.only(kTraining, text, "nvfp4", "fp4_recipe");
   table.only(kTraining, text, "max", "fp8_amax_compute_algo");
   table.only(kTraining, text, "jinja", "template_backend");

@@ -135,11 +135,6 @@ class Training {
     set(by_epochs ? "train.epochs" : "train.train_iters", flags_.get(by_epochs ? "num_train_epochs" : "train_iters"));
     set("train.eval_interval", given_or("eval_steps", flags_.get("save_steps")));
     if (flags_.get("eval_iters") > 0) set("train.eval_iters", flags_.get("eval_iters"));
-    if (flags_.given("moe_expert_capacity_factor") && !flags_.given("moe_token_drop_policy")) {
-      log::warning(
-          "--moe_expert_capacity_factor drops a full expert's last tokens, as --moe_token_drop_policy position does. "
-          "By default ms-swift drops the least likely.");
-    }
   }
 
   void add_precision() {

@@ -26,8 +26,9 @@ struct Runtime {
   LowPrecision* low_precision = nullptr;
   float adapter_dropout = 0;
   std::optional<double> capacity_factor;
-  double arrival_factor = 4;  // how many times its fair share of rows a rank's experts have room for
-  int64_t waves = 1;          // in which tokens travel to experts on other ranks
+  bool drops_by_position = false;  // a full expert drops its last tokens, and not those of least weight
+  double arrival_factor = 4;       // how many times its fair share of rows a rank's experts have room for
+  int64_t waves = 1;               // in which tokens travel to experts on other ranks
   double balance_coefficient = 0;
   bool balances_each_sample = false;
 };

@@ -147,6 +147,8 @@ std::vector<Key> keys_of(Recipe& recipe) {
      "The step by which a router's bias evens out the experts' load."},
     {"model.moe_expert_capacity_factor", &model.moe_expert_capacity_factor,
      "Drop an expert's tokens past this multiple of an even share.", kPositive},
+    {"model.moe_token_drop_policy", &model.moe_token_drop_policy,
+     "Which tokens a full expert drops: those of least weight, or the last.", {}, {"probs", "position"}},
     {"model.tensor_model_parallel_size", &model.tensor_model_parallel_size, "Ranks that share each matrix.", kSize},
     {"model.pipeline_model_parallel_size", &model.pipeline_model_parallel_size, "Pipeline stages.", kSize},
     {"model.virtual_pipeline_model_parallel_size", &model.virtual_pipeline_model_parallel_size,

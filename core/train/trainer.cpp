@@ -50,6 +50,7 @@ graph::Runtime runtime_of(Trainer& t, SampleBounds sample, const Backend* backen
           .low_precision = t.low_precision.get(),
           .adapter_dropout = static_cast<float>(t.job.adapter_dropout),
           .capacity_factor = recipe.model.moe_expert_capacity_factor,
+          .drops_by_position = recipe.model.moe_token_drop_policy == "position",
           .arrival_factor = recipe.model.moe_arrival_factor,
           .waves = recipe.model.moe_dispatch_waves,
           .balance_coefficient = t.job.balance_coefficient(),

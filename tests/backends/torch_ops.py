@@ -220,6 +220,17 @@ def route(s: Settings, t: Tensors) -> Tensors:
     return results
 
 
+def capacity(s: Settings, t: Tensors) -> Tensors:
+    real = s["tokens"] - s.get("padding", 0)
+    experts = t["experts"].view(-1, s["top_k"]).long()
+    table = t["weights"].new_full((real, s["experts"]), -1)
+    table.scatter_(1, experts[:real], t["weights"].view_as(experts)[:real])
+    places = table.argsort(dim=0, descending=True, stable=True).argsort(0).gather(1, experts[:real])
+    kept = torch.full_like(experts, -1)
+    kept[:real] = experts[:real].where(places < s["capacity"], -1)
+    return {"kept": kept}
+
+
 def dispatch(s: Settings, t: Tensors) -> Tensors:
     local, top_k = s["local" if "local" in s else "experts"], s["top_k"]
     experts = t["experts"].flatten() - s.get("first_expert", 0)
@@ -343,6 +354,7 @@ RECIPES: dict[str, Callable[[Settings, Tensors], Tensors]] = {
         adamw,
         add,
         attention,
+        capacity,
         centre,
         convolution,
         dispatch,

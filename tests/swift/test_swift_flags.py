@@ -76,7 +76,7 @@ def test_the_printed_commands_run_in_a_shell(user, mbridge):
         (f"{SFT} --loss_type dapo", "--loss_type"),
         (f"{SFT} --mtp_num_layers 2", "--mtp_num_layers"),
         (f"{SFT} --tuner_type lora --target_modules all-embedding", "all-embedding"),
-        (f"{SFT} --moe_token_drop_policy probs", "--moe_token_drop_policy"),
+        (f"{SFT} --moe_token_drop_policy random", "--moe_token_drop_policy"),
         (f"NNODES=2 {SFT}", "NNODES"),
         (f"NPROC_PER_NODE=gpu {SFT}", "NPROC_PER_NODE"),
         (RLHF, "dpo"),

@@ -32,6 +32,7 @@ def draw_work(draw):
     keys |= {"train.train_iters": None, "dataset.validation_split": 0.1, "dataset.packing": draw.random() < 0.3}
     keys |= draw.choice([{}, {}, {"peft.type": "lora"}, {"peft.type": "dora", "peft.target_modules": "all-linear"}])
     keys |= draw.choice([{}, {}, {"model.moe_expert_capacity_factor": 0.8}])
+    keys["model.moe_token_drop_policy"] = "position" if batch == 8 else "probs"
     return keys, training.random_rows(2 * batch - 3, longest=draw.choice([7, 30]), seed=batch)
 
 

@@ -147,18 +147,24 @@ def test_the_routers_bias_moves_against_the_load(hf_model, new_run):
     assert run.metrics("worst_expert_load") == pytest.approx(worst)
 
 
-def test_a_full_expert_drops_the_later_tokens(hf_model, new_run):
+@pytest.mark.parametrize("policy", ["position", "probs"])
+def test_a_full_expert_drops_the_later_or_the_lighter_tokens(hf_model, new_run, policy):
     hf = hf_model("qwen3_moe")
     model = hf_files.load(hf)
 
     def drop(_module, _inputs, output):
         logits, weights, chosen = output
+        capacity = math.ceil(0.7 * chosen.numel() / 4)
+        if policy == "probs":
+            least = torch.zeros_like(logits).scatter(1, chosen, weights).topk(capacity, 0).values[-1]
+            return logits, weights * (weights >= least[chosen]), chosen
         place = (torch.nn.functional.one_hot(chosen, 4).sum(1).cumsum(0)).gather(1, chosen)
-        return logits, weights * (place <= math.ceil(0.7 * chosen.numel() / 4)), chosen
+        return logits, weights * (place <= capacity), chosen
 
     for layer in model.model.layers:
         layer.mlp.gate.register_forward_hook(drop)
-    check(new_run(hf, {"model.moe_expert_capacity_factor": 0.7, "train.micro_batch_size": 1}).train(), hf, model=model)
+    keys = {"model.moe_expert_capacity_factor": 0.7, "model.moe_token_drop_policy": policy, "train.micro_batch_size": 1}
+    check(new_run(hf, keys).train(), hf, model=model)
 
 
 def test_experts_that_get_no_token_stay_as_they_are(hf_model, new_run):

@@ -83,6 +83,19 @@ void compute(const ops::RouteBackward& op) {
   }
 }
 
+void compute(const ops::KeepHeaviest& op) {
+  for_each(op.experts, [&](int64_t t, int64_t, int64_t j) {
+    const int64_t expert = index_at(op.experts, t, j);
+    const double weight = at(op.weights, t, j);
+    int64_t ahead = 0;
+    for_each(op.experts.slice_rows(0, op.tokens), [&](int64_t u, int64_t, int64_t i) {
+      const double other = at(op.weights, u, i);
+      ahead += index_at(op.experts, u, i) == expert && (other > weight || (other == weight && u < t));
+    });
+    at(op.kept, t, j) = t < op.tokens && ahead < op.capacity ? expert : -1;
+  });
+}
+
 void compute(const ops::PlanDispatch& op) {
   for_each(op.slots, [&](int64_t t, int64_t, int64_t j) { at(op.slots, t, j) = -1; });
   int64_t next = 0;

@@ -92,6 +92,7 @@ void compute(const ops::ScanBackward& op);
 // experts.cpp
 void compute(const ops::Route& op);
 void compute(const ops::RouteBackward& op);
+void compute(const ops::KeepHeaviest& op);
 void compute(const ops::PlanDispatch& op);
 void compute(const ops::Dispatch& op);
 void compute(const ops::Combine& op);

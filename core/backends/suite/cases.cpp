@@ -111,6 +111,10 @@ constexpr const char* in_both_dtypes[] = {
     "route tokens=21 experts=256 top_k=8 sigmoid=1 bias=1 normalize=1 groups=8 kept_groups=4 scale=2.5 balance=0.1",
     "route tokens=5 experts=3 top_k=3 sigmoid=1",
 
+    "capacity tokens=40 experts=5 top_k=2 capacity=15 padding=3",
+    "capacity tokens=600 experts=3 top_k=2 capacity=333",
+    "capacity tokens=7 experts=4 top_k=1 capacity=1",
+
     "dispatch tokens=131 width=264 experts=5 top_k=3 addend=1 pad=8",
     "dispatch tokens=40 width=13 experts=12 top_k=6 first_expert=4 local=4 capacity=19",
     "dispatch tokens=4200 width=8 experts=3 top_k=2",

@@ -299,23 +299,37 @@ void route(Case& c, Trial& t) {
                                    t.output("dlogits", all, f32), balance}};
 }
 
-// Both sides of the experts. Tokens choose among `experts`, of which `local` from first_expert on are here.
-void dispatch(Case& c, Trial& t) {
-  const int64_t tokens = c.size("tokens"), width = c.size("width"), experts = c.size("experts");
-  const int64_t top_k = std::min(experts, c.size("top_k")), local = c.size("local", experts);
-  std::vector<int32_t> order(experts), choices;
+Tensor random_choices(Trial& t, int64_t tokens, int64_t experts, int64_t top_k) {
+  std::vector<int32_t> order(experts);
+  std::vector<float> choices;
   std::iota(order.begin(), order.end(), 0);
   for (int64_t token = 0; token < tokens; ++token) {
     std::shuffle(order.begin(), order.end(), t.random);
     choices.insert(choices.end(), order.begin(), order.begin() + top_k);
   }
+  return t.given("experts", {tokens, 1, top_k}, i32, choices);
+}
+
+// The weights take few values, so that many are equal. The last `padding` tokens are no real ones.
+void capacity(Case& c, Trial& t) {
+  const int64_t tokens = c.size("tokens"), experts = c.size("experts"), top_k = c.size("top_k");
+  std::vector<float> weights(tokens * top_k);
+  for (float& weight : weights) weight = static_cast<float>(t.random() % 23) / 7;
+  t.forward = {ops::KeepHeaviest{random_choices(t, tokens, experts, top_k),
+                                 t.given("weights", {tokens, 1, top_k}, f32, weights),
+                                 t.output("kept", {tokens, 1, top_k}, i32), static_cast<int>(experts),
+                                 static_cast<int>(c.size("capacity")), tokens - c.size("padding", 0)}};
+}
+
+// Both sides of the experts. Tokens choose among `experts`, of which `local` from first_expert on are here.
+void dispatch(Case& c, Trial& t) {
+  const int64_t tokens = c.size("tokens"), width = c.size("width"), experts = c.size("experts");
+  const int64_t top_k = std::min(experts, c.size("top_k")), local = c.size("local", experts);
   const Extents chosen{tokens, 1, top_k}, by_token{tokens, 1, width}, by_slot{tokens * top_k, 1, width};
-  const ops::PlanDispatch plan{t.given("experts", chosen, i32, {choices.begin(), choices.end()}),
-                               t.output("slots", chosen, i32),
-                               t.output("offsets", vector_of(local + 1), i32),
-                               t.output("counts", vector_of(local), i32),
-                               static_cast<int>(c.size("first_expert", 0)),
-                               static_cast<int>(c.size("capacity", INT32_MAX))};
+  const ops::PlanDispatch plan{
+      random_choices(t, tokens, experts, top_k),      t.output("slots", chosen, i32),
+      t.output("offsets", vector_of(local + 1), i32), t.output("counts", vector_of(local), i32),
+      static_cast<int>(c.size("first_expert", 0)),    static_cast<int>(c.size("capacity", INT32_MAX))};
   const ops::Combine combine{t.input("results", by_slot), plan.slots, t.input("weights", chosen, {.dtype = f32}),
                              c.flag("addend") ? t.input("addend", by_token) : Tensor{}, t.output("y", by_token)};
   t.forward = {plan, ops::Dispatch{t.input("x", by_token), plan.slots, t.output("rows", by_slot)}, combine};
@@ -453,6 +467,7 @@ void follow_recipe(Case& settings, Trial& trial) {
                                                                       {"attention", attention},
                                                                       {"centre", centre},
                                                                       {"convolution", convolution},
+                                                                      {"capacity", capacity},
                                                                       {"dispatch", dispatch},
                                                                       {"divergence", divergence},
                                                                       {"dropout", dropout},

@@ -231,6 +231,14 @@ struct RouteBackward {
   float balance_scale = 0;
 };
 
+// kept = experts [T, k], with -1 in place of each choice that is not among its expert's `capacity` heaviest, and in the
+// rows from `tokens` on. Of equal weights, the earlier wins. All three are dense, and no weight is negative.
+struct KeepHeaviest {
+  Tensor experts, weights, kept;
+  int expert_count, capacity;
+  int64_t tokens;
+};
+
 // Sorts the choices in experts [T, k] by expert, keeping their order. slots [T, k] gives each choice's row, or -1 if
 // its expert is not among the E from first_expert on, or is full. counts [E] is taken before any are dropped.
 struct PlanDispatch {
@@ -351,7 +359,7 @@ using Op =
     std::variant<Add, SumHeads, SumRows, Embedding, EmbeddingBackward, Linear, LinearBackward, Rescale, RescaleBackward,
                  Dropout, Quantize, UpdateScales, QuantizedProduct, Microscale, MicroscaledProduct, RmsNorm,
                  RmsNormBackward, Centre, Rope, Activation, ActivationBackward, Attention, AttentionBackward, Route,
-                 RouteBackward, PlanDispatch, Dispatch, Combine, CombineBackward, CausalConvolution,
+                 RouteBackward, KeepHeaviest, PlanDispatch, Dispatch, Combine, CombineBackward, CausalConvolution,
                  CausalConvolutionBackward, Scan, ScanBackward, CrossEntropy, LinearCrossEntropy, Divergence,
                  DivergenceBackward, SumSquares, SplitMaster, JoinMaster, AdamW, PluginOp>;
 

@@ -14,7 +14,7 @@ using Span = Pass::Span;
 Array of_all_tokens(Pass& pass, const Array& choices) {
   const Group& group = pass.runtime.placement.tokens;
   if (group.size() == 1) return choices;
-  Array all = pass.executor.allocate({DType::i32, pass.tokens(), 1, choices.width});
+  Array all = pass.executor.allocate({choices.dtype, pass.tokens(), 1, choices.width});
   if (!pass.executor.planning())
     pass.executor.stream().copy(part_of(all, group, group.index).data, choices.data, bytes_of(choices));
   pass.runtime.collectives.all_gather(group, all, "the experts that other ranks chose").wait();
@@ -117,17 +117,24 @@ void report_loads(Pass& pass, const Node& node, const Array& all_choices, int64_
                      });
 }
 
-// An expert takes tokens in their order until it is full.
 void limit_capacity(Pass& pass, Routing& routing, const Array& all_choices) {
   const double fair =
       static_cast<double>(pass.batch.ids.size() * all_choices.width) / static_cast<double>(routing.expert_count);
   routing.capacity = static_cast<int>(std::min<double>(std::ceil(fair * *pass.runtime.capacity_factor), INT32_MAX));
-  if (pass.runtime.placement.tokens.size() == 1 && pass.runtime.placement.experts.size() == 1) return;
-  const Array slots = pass.executor.allocate(Extent::of(all_choices));
-  const Array offsets = pass.executor.allocate(Extent::vector(DType::i32, routing.expert_count + 1));
-  const Array counts = pass.executor.allocate(Extent::vector(DType::i32, routing.expert_count));
-  pass.executor.run(ops::PlanDispatch{all_choices, slots, offsets, counts, 0, routing.capacity});
-  routing.admitted = slots.view(slots.slice_rows(pass.span(Spread::tokens).first, routing.experts.rows));
+  const bool is_alone = pass.runtime.placement.tokens.size() == 1 && pass.runtime.placement.experts.size() == 1;
+  if (is_alone && pass.runtime.drops_by_position) return;  // the dispatch sees to it
+  const Array admitted = pass.executor.allocate(Extent::of(all_choices));
+  if (pass.runtime.drops_by_position) {
+    const Array offsets = pass.executor.allocate(Extent::vector(DType::i32, routing.expert_count + 1));
+    const Array counts = pass.executor.allocate(Extent::vector(DType::i32, routing.expert_count));
+    pass.executor.run(ops::PlanDispatch{all_choices, admitted, offsets, counts, 0, routing.capacity});
+  } else {
+    const Array all_weights = of_all_tokens(pass, routing.weights);
+    pass.executor.run(ops::KeepHeaviest{all_choices, all_weights, admitted, static_cast<int>(routing.expert_count),
+                                        routing.capacity, std::ssize(pass.batch.ids)});
+  }
+  (is_alone ? routing.experts : routing.admitted) =
+      admitted.view(admitted.slice_rows(pass.span(Spread::tokens).first, routing.experts.rows));
 }
 
 ops::Route settings_of(const Node& node, int64_t experts) {
@@ -163,6 +170,7 @@ Value run_route(Pass& pass, const Node& node, Inputs inputs) {
   op.probabilities = probabilities;
   pass.executor.run(op);
 
+  const std::array<Array, 3> kept{logits, routing->experts, routing->weights};
   BalanceLoss balance;
   if (pass.task.trains || pass.runtime.capacity_factor) {
     const Array all_choices = of_all_tokens(pass, routing->experts);
@@ -171,13 +179,11 @@ Value run_route(Pass& pass, const Node& node, Inputs inputs) {
     if (balances) balance = BalanceLoss(pass, op, all_choices);
   }
   op.probabilities = {};
-  pass.on_backward(routing->weights,
-                   [&pass, op, balance, port = logits.port(),
-                    kept = std::array<Array, 3>{logits, routing->experts, routing->weights}](const Array& dweights) {
-                     Contribution dlogits(pass.executor, port);
-                     balance.run_backward(pass, {op, dweights, {}, dlogits.to});
-                     dlogits.commit();
-                   });
+  pass.on_backward(routing->weights, [&pass, op, balance, port = logits.port(), kept](const Array& dweights) {
+    Contribution dlogits(pass.executor, port);
+    balance.run_backward(pass, {op, dweights, {}, dlogits.to});
+    dlogits.commit();
+  });
   return {.routing = routing};
 }
 

@@ -1,5 +1,9 @@
 // Moving tokens to their experts and back.
+#include <numeric>
+#include <tuple>
+
 #include "core/backends/cpu/kernels/shared_ops.hpp"
+#include "core/precision/formats.hpp"
 
 namespace mbridge::cpu {
 namespace {
@@ -19,6 +23,23 @@ MBRIDGE_INLINE void for_each_slot(const Tensor& slots, int64_t t, std::initializ
 }
 
 }  // namespace
+
+template <>
+void compute(Context& context, const ops::KeepHeaviest& op) {
+  auto* order = context.scratch<int32_t>(op.experts.count());
+  if (context.preparing()) return;
+  const int32_t* experts = op.experts.at<int32_t>();
+  const int64_t choices = op.tokens * op.experts.width;
+  // Bits rise with the weight, and unlike floats keep their order beside a NaN.
+  const auto key = [&](int32_t i) { return std::tuple(experts[i], ~bits_of(op.weights.at<float>()[i]), i); };
+  std::iota(order, order + choices, 0);
+  std::sort(order, order + choices, [&](int32_t a, int32_t b) { return key(a) < key(b); });
+  std::fill_n(op.kept.at<int32_t>(), op.kept.count(), -1);
+  for (int64_t i = 0; i < choices; ++i) {
+    if (i < op.capacity || experts[order[i - op.capacity]] != experts[order[i]])
+      op.kept.at<int32_t>()[order[i]] = experts[order[i]];
+  }
+}
 
 // A counting sort.
 template <>

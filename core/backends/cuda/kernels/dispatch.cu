@@ -4,6 +4,39 @@
 namespace mbridge::cuda {
 namespace {
 
+// A block serves one expert, and finds the least key that it keeps, bit by bit.
+struct KeepHeaviestKernel {
+  static constexpr int max_threads = 1024;
+  using Shared = Vector<int32_t, max_threads / warp_size>;
+  ops::KeepHeaviest op;
+
+  MBRIDGE_DEVICE uint64_t key(int64_t choice) const {
+    return uint64_t{bits_of(op.weights.at<float>()[choice])} << 32 | ~static_cast<uint32_t>(choice);
+  }
+
+  MBRIDGE_DEVICE void operator()(Shared& shared) const {
+    const auto own = static_cast<int32_t>(block_index().x);
+    const int32_t* experts = op.experts.at<int32_t>();
+    const int64_t choices = op.tokens * op.experts.width;
+    const auto count_from = [&](uint64_t least) {
+      int count = 0;
+      for (int64_t i = thread_index(); i < choices; i += max_threads) count += experts[i] == own && key(i) >= least;
+      return group_reduce(count, Plus{}, max_threads, shared.values);
+    };
+    uint64_t least = 0;
+    int admitted = count_from(least);
+    for (uint64_t bit = uint64_t{1} << 63; bit != 0 && admitted > op.capacity; bit >>= 1) {
+      if (const int count = count_from(least | bit); count >= op.capacity) {
+        least |= bit;
+        admitted = count;
+      }
+    }
+    for (int64_t i = thread_index(); i < op.experts.count(); i += max_threads) {
+      if (experts[i] == own) op.kept.at<int32_t>()[i] = i < choices && key(i) >= least ? own : -1;
+    }
+  }
+};
+
 // A counting sort. A block serves one expert, and each of its warps a segment of all the choices.
 struct Sort {
   static constexpr int max_threads = 1024, segments = max_threads / warp_size;
@@ -136,6 +169,11 @@ struct CombineBackwardKernel {
 };
 
 }  // namespace
+
+template <>
+void enqueue(Context& context, const ops::KeepHeaviest& op) {
+  launch(context, Grid{{op.expert_count}, KeepHeaviestKernel::max_threads}, KeepHeaviestKernel{op});
+}
 
 template <>
 void enqueue(Context& context, const ops::PlanDispatch& op) {
