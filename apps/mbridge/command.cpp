@@ -2,11 +2,36 @@
 
 #include <CLI/CLI.hpp>
 
+#include <iostream>
+
+#include "apps/mbridge/completion.hpp"
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
 #include "core/base/module.hpp"
+#include "core/base/text.hpp"
 
 namespace mbridge::app {
+namespace {
+
+// CLI11 tells an option's choices only in the name of its type, as in TEXT:{a,b}.
+std::vector<std::string> choices_of(const CLI::Option& option) {
+  const std::string type = option.get_type_name();
+  const size_t open = type.find('{');
+  if (open == std::string::npos) return {};
+  return split(type.substr(open + 1, type.find('}') - open - 1), ',');
+}
+
+Vocabulary vocabulary_of(const CLI::App& app) {
+  Vocabulary vocabulary{app.get_name()};
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames())
+      vocabulary.options.push_back({"--" + name, option->get_items_expected_max() > 0, choices_of(*option)});
+  }
+  for (const CLI::App* command : app.get_subcommands({})) vocabulary.commands.push_back(vocabulary_of(*command));
+  return vocabulary;
+}
+
+}  // namespace
 
 Command Command::add(const std::string& name, const std::string& summary) {
   CLI::App* command = app_->add_subcommand(name, summary);
@@ -101,6 +126,15 @@ int run_program(int argc, char** argv, const std::function<void(Command&)>& defi
   app.require_subcommand(1);
   Command program(app);
   define(program);
+  // Only now, or the commands would inherit them.
+  program.examples(
+      "  mbridge import --hf-model Qwen/Qwen3-0.6B --megatron-path qwen3\n"
+      "  mbridge export --megatron-path qwen3 --hf-path model\n"
+      "  mbridge train --help");
+  if (argc > 1 && std::string_view(argv[1]) == "__complete") {
+    std::cout << completions(vocabulary_of(app), {argv + 2, argv + argc});
+    return 0;
+  }
   try {
     app.parse(argc, argv);
     return 0;

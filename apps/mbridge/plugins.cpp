@@ -46,6 +46,7 @@ void add_plugins(Command& program) {
   add_authoring(command, flags);
   command.flag("--json", flags->json, "Print the result as JSON")
       .option("--plugin-path", flags->paths, "A plugin or a folder of them; may be repeated")
+      .examples("  mbridge plugins --plugin-path build/my_model.so")
       .run([flags] {
         if (flags->is_done) return 0;
         const Registry registry(flags->paths);
