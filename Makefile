@@ -6,7 +6,7 @@ BUILD := cmake --build build --parallel $(JOBS)
 FUZZ_FLAGS ?= -seed=1 -runs=100000
 
 .NOTPARALLEL:
-.PHONY: all converter configure tokenizer python demo test bench bundle fuzz lint install clean
+.PHONY: all converter configure tokenizer python demo test bench bundle fuzz lint install package clean
 
 all: configure
 	$(BUILD)
@@ -24,7 +24,7 @@ tokenizer:
 	@[ -n "$$MBRIDGE_PYTHON" ] || third_party/install_tokenizer.sh $(CACHE)/tokenizer
 
 python:
-	@third_party/install_packages.sh test
+	@third_party/install_packages.sh test package
 	@third_party/install_python.sh $(CACHE)/python
 
 demo: converter
@@ -59,6 +59,11 @@ lint: python configure
 
 install: all
 	cmake --install build $(if $(PREFIX),--prefix "$(PREFIX)")
+
+package: configure
+	@third_party/install_packages.sh package
+	$(BUILD)
+	cpack --config build/CPackConfig.cmake
 
 clean:
 	rm -rf build

@@ -1,0 +1,20 @@
+# The documents of an installation, and the archive and the .deb that CPack makes of one.
+set(documents share/doc/mbridge)
+install(FILES ../LICENSE ../README.md ../CHANGELOG.md ../third_party/tokenizer-requirements.txt DESTINATION ${documents})
+install(DIRECTORY ../docs DESTINATION ${documents})
+
+set(CPACK_GENERATOR TGZ DEB)
+set(CPACK_VERBATIM_VARIABLES ON)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR}/packages)
+set(CPACK_PACKAGE_FILE_NAME mbridge-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_CONTACT "The mbridge maintainers")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Converts and trains language models for Hugging Face and Megatron")
+set(CPACK_PACKAGE_DESCRIPTION "Converting needs no Python, GPU, MPI or network. The recommended packages
+add hub ids, several ranks, and tokenising.")
+set(CPACK_RESOURCE_FILE_LICENSE ${PROJECT_SOURCE_DIR}/LICENSE)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS bash-completion)
+set(CPACK_PRE_BUILD_SCRIPTS ${CMAKE_CURRENT_SOURCE_DIR}/finish_staging.cmake)
+include(CPack)
