@@ -29,6 +29,7 @@ def train_in_trl(model, hf, run, reference=None, **options):
     arguments = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 9, "temperature": 0.8}
     arguments |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "shuffle_dataset": False}
     arguments |= {"logging_steps": 1, "save_strategy": "no", "num_train_epochs": 1, "lr_scheduler_type": "constant"}
+    arguments |= {"router_aux_loss_coef": 0}  # as in the plain recipe
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], **training.ADAM)
     trainer = Replaying(
         model,
