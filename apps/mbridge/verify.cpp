@@ -66,7 +66,7 @@ std::string to_text(const LogitComparison& result) {
     return fmt::format("logits of {} tokens{}: mean difference {:.3g}, largest {:.3g}, the same top-1 for {}\n",
                        f.tokens, which, f.mean, f.largest, f.same_best);
   };
-  const std::string text = figures(result.all, "") + figures(result.labelled, " that carry loss");
+  std::string text = figures(result.all, "") + figures(result.labelled, " that carry loss");
   if (result.passed()) return text;
   return text +
          fmt::format("the models first diverge in {}{}\n", result.diverges_at,

@@ -96,7 +96,7 @@ Pending Collectives::all_to_all(const Group& group, const std::vector<Tensor>& s
     if (received[i].count() > 0) messages.receives.push_back(message(group.ranks[i], received[i]));
     bytes += bytes_of(sent[i]);
   }
-  const Pending pending = noted(Kind::exchange, group, bytes, purpose) ? Pending() : exchange(messages);
+  Pending pending = noted(Kind::exchange, group, bytes, purpose) ? Pending() : exchange(messages);
   if (!executor_.planning())
     executor_.stream().copy(received[group.index].data, sent[group.index].data, bytes_of(sent[group.index]));
   return pending;
