@@ -53,7 +53,8 @@ def copies(work: Path, runs: int) -> None:
         ("MoE, 2 layers", synthetic.MOE),
         ("MoE, 6 layers", synthetic.MOE | {"num_hidden_layers": 6}),
         ("Transposed experts", synthetic.TRANSPOSED),
-        ("Vision tower and transposed experts", synthetic.VISION),
+        ("Qwen3-VL's MoE, with its tower", synthetic.VISION),
+        ("Qwen3-Next", synthetic.DELTA_NET),
     ):
         hf, out = synthetic.write_model(work / "hf", config), work / "out"
         run = made(importing(hf, work / "run"), work / "run")

@@ -61,6 +61,16 @@ VISION: Config = {
         "deepstack_visual_indexes": [8, 16],
     },
 }
+DELTA_NET: Config = MOE | {
+    "model_type": "qwen3_next",
+    "architectures": ["Qwen3NextForCausalLM"],
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "moe_intermediate_size": 512,
+}
 MANY_EXPERTS: Config = MOE | {
     "vocab_size": 256,
     "hidden_size": 32,
@@ -106,6 +116,20 @@ def layer_shapes(config: Config) -> Shapes:
     return shapes | {"mlp.gate.weight": [config["num_experts"], hidden]}
 
 
+def delta_net_shapes(config: Config, layer: int) -> Shapes:
+    """The sizes that DELTA_NET leaves out are transformers' defaults, which are Qwen3-Next-80B's."""
+    hidden, keys, values, heads = config["hidden_size"], 2048, 4096, 32
+    shapes = layer_shapes(config) | mlp_shapes("mlp.shared_expert.", hidden, 512)
+    shapes |= {"mlp.shared_expert_gate.weight": [1, hidden]}
+    if config["layer_types"][layer] == "full_attention":
+        return shapes | {"self_attn.q_proj.weight": [2 * shapes["self_attn.q_proj.weight"][0], hidden]}
+    mixer = {"in_proj_qkvz.weight": [2 * keys + 2 * values, hidden], "in_proj_ba.weight": [2 * heads, hidden]}
+    mixer |= {"conv1d.weight": [2 * keys + values, 1, 4], "out_proj.weight": [hidden, values]}
+    mixer |= {"A_log": [heads], "dt_bias": [heads], "norm.weight": [128]}
+    shapes = {name: shape for name, shape in shapes.items() if not name.startswith("self_attn.")}
+    return shapes | {f"linear_attn.{name}": shape for name, shape in mixer.items()}
+
+
 def tower_shapes(config: Config) -> Shapes:
     hidden, width, out = (config[key] for key in ("hidden_size", "intermediate_size", "out_hidden_size"))
     block = {"norm1": [hidden], "attn.qkv": [3 * hidden, hidden], "attn.proj": [hidden, hidden], "norm2": [hidden]}
@@ -132,7 +156,8 @@ def shards(config: Config) -> Iterator[Shapes]:
     head = {} if config["tie_word_embeddings"] else {"lm_head.weight": table}
     yield {"model.embed_tokens.weight": table, "model.norm.weight": table[1:]} | head
     for layer in range(config["num_hidden_layers"]):
-        yield {f"model.layers.{layer}.{name}": shape for name, shape in layer_shapes(config).items()}
+        shapes = delta_net_shapes(config, layer) if config["model_type"] == "qwen3_next" else layer_shapes(config)
+        yield {f"model.layers.{layer}.{name}": shape for name, shape in shapes.items()}
 
 
 def noise() -> bytes:
