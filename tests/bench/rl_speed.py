@@ -55,8 +55,9 @@ def peer(name: str, completions: int, tokens: int, folder: Path) -> tuple[float,
     import peft
     import torch
     import transformers
-    import trl
     from trl.experimental.gkd import GKDConfig, GKDTrainer
+    from trl.trainer.grpo_config import GRPOConfig
+    from trl.trainer.grpo_trainer import GRPOTrainer
 
     def load(dtype: torch.dtype) -> Any:
         return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
@@ -71,9 +72,9 @@ def peer(name: str, completions: int, tokens: int, folder: Path) -> tuple[float,
         trainer = GKDTrainer(load(torch.float32), load(torch.bfloat16), config, None, data, processing_class=tokenizer)
     else:
         adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if "lora" in name else None
-        config = trl.GRPOConfig(**options, max_completion_length=tokens, beta=0.04 if adapter else 0)
+        config = GRPOConfig(**options, max_completion_length=tokens, beta=0.04 if adapter else 0)
         model = load(torch.bfloat16 if adapter else torch.float32)
-        trainer = trl.GRPOTrainer(model, vowels, config, data, peft_config=adapter)
+        trainer = GRPOTrainer(model, vowels, config, data, peft_config=adapter)
     ends: list[float] = []
     clock = transformers.TrainerCallback()
     clock.on_step_end = lambda *_, **__: ends.append(time.perf_counter())
