@@ -97,7 +97,7 @@ def test_an_adapter_brings_its_head(mbridge, hf_model, tmp_path, base_has_head, 
     back = run("export", megatron)
     assert peft_files.config(back)["task_type"] == "SEQ_CLS"
     hf_files.assert_same_bits(back, adapter)
-    loaded = classifiers.load_adapter(classifiers.with_new_head(base, 3), back)
+    loaded = peft_files.attach(classifiers.with_new_head(base, 3), back)
     hf_files.assert_same_logits(classifiers.scores(loaded), expected)
     for each in (adapter, megatron):
         hf_files.assert_same_logits(classifiers.scores(classifiers.load(run("merge-lora", each))), expected)

@@ -1,13 +1,12 @@
 """Sequence classifiers and their adapters, made and loaded by transformers and PEFT."""
 
 import random
-import warnings
 
-import peft
 import torch
 import transformers
 
 import hf_files
+import peft_files
 
 Auto = transformers.AutoModelForSequenceClassification
 IN_FLOAT32 = {"dtype": torch.float32, "attn_implementation": "eager"}
@@ -33,21 +32,8 @@ def load(folder):
 
 
 def save_adapter(model, folder, **options):
-    """With every trainable tensor disturbed. Returns PEFT's model."""
-    settings = {"r": 4, "lora_alpha": 6, "task_type": "SEQ_CLS", "target_modules": ["q_proj", "v_proj", "o_proj"]}
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings | options))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.08 * torch.randn_like(parameter))
-    model.save_pretrained(folder)
-    return model.eval()
-
-
-def load_adapter(model, folder):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        return peft.PeftModel.from_pretrained(model, folder).eval()
+    settings = {"task_type": "SEQ_CLS", "target_modules": ["q_proj", "v_proj", "o_proj"]}
+    return peft_files.adapt(model, folder, **settings | options)
 
 
 def scores(model, tokens=hf_files.TOKENS):

@@ -15,10 +15,9 @@ LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
-def make(hf, folder, **options):
+def adapt(model, folder, **options):
     """Saves an adapter with every trainable tensor disturbed, and returns PEFT's model of it."""
-    torch.manual_seed(1)
-    model = peft.get_peft_model(hf_files.load(hf), peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -27,11 +26,21 @@ def make(hf, folder, **options):
     return model.eval()
 
 
-def load(hf, folder):
-    """Fails if PEFT misses a tensor, or leaves one unused."""
+def make(hf, folder, **options):
+    torch.manual_seed(1)
+    return adapt(hf_files.load(hf), folder, **options)
+
+
+def attach(model, folder):
+    """Fails if PEFT misses a tensor."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        model = peft.PeftModel.from_pretrained(hf_files.load(hf), folder)
+        return peft.PeftModel.from_pretrained(model, folder).eval()
+
+
+def load(hf, folder):
+    """Also fails if PEFT leaves a tensor unused."""
+    model = attach(hf_files.load(hf), folder)
     assert not model.load_adapter(folder, "default").unexpected_keys
     return model.eval()
 

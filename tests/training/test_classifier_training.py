@@ -11,6 +11,7 @@ import trl
 import classifiers
 import hf_files
 import models
+import peft_files
 import training
 
 TEMPLATE = "{% for m in messages %}{{ 'w0' if m.role == 'user' else 'w1' }} {{ m.content }} </s> {% endfor %}"
@@ -148,7 +149,7 @@ def test_a_stored_adapter_goes_on_with_its_head_as_in_peft(hf_model, new_run, tm
     run = new_run(hf, {"peft.adapter": tmp_path / "adapter"}, labelled_rows())
     run.train({"train.exit_interval": 1}).resume()
     training.assert_same_metrics(run, learn_in_transformers(model, run.rows))
-    loaded = classifiers.load_adapter(classifiers.with_new_head(hf, 3), run.export())
+    loaded = peft_files.attach(classifiers.with_new_head(hf, 3), run.export())
     hf_files.assert_same_logits(classifiers.scores(loaded), classifiers.scores(model))
 
 
@@ -159,7 +160,7 @@ def test_a_new_adapter_and_head_have_the_loss_that_the_run_saw(hf_model, new_run
     )
     run.train({"dataset.validation_path": run.keys["dataset.path"]})
     adapted = classifiers.with_new_head(hf, 3, pad_token_id=0)
-    adapted = classifiers.load_adapter(adapted, run.folder / "safetensors/iter_0000002")
+    adapted = peft_files.attach(adapted, run.folder / "safetensors/iter_0000002")
     for model in (adapted, classifiers.load(run.export("--merge-lora"))):
         expected = learn_in_transformers(model.requires_grad_(), run.rows, batch=8)
         assert run.metrics("validation_loss")[-1] == pytest.approx(expected["loss"][0], rel=1e-4)
